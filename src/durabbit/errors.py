@@ -1,0 +1,150 @@
+"""Every exception that durabbit raises."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+from typing import Any
+
+
+class Error(Exception):
+    """The base of every durabbit error."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Subclasses take other arguments than they keep in `args`, which would break `copy`.
+        return type(self).__new__, (type(self), *self.args), self.__dict__
+
+
+class ConfigurationError(Error, ValueError):
+    """A URL, an option or a definition is wrong, and trying again will not help."""
+
+
+class Unavailable(Error):
+    """A server, or a worker that was asked something, cannot be reached just now."""
+
+
+class NotFound(Error, LookupError):
+    """No run, workflow or handler has this id or name."""
+
+
+class AlreadyStarted(Error):
+    """The id is taken, and the workflow's `if_running` or `if_closed` is "fail"."""
+
+
+class RunClosed(Error):
+    """The run has ended, so it takes no more messages."""
+
+
+class RunOpen(Error):
+    """The call needs a run that has ended."""
+
+
+class RunFull(Error):
+    """The run has reached its limit of events or unreceived signals. The message was not stored."""
+
+
+class UpdateRejected(Error):
+    """The update's validator refused it. The run is unchanged."""
+
+
+class WrongContext(Error, RuntimeError):
+    """A call that belongs in a workflow, or in an activity, was made elsewhere."""
+
+
+class InvalidPayload(Error, TypeError):
+    """A value does not fit its annotation, or cannot be stored."""
+
+
+class PayloadTooLarge(Error):
+    """A value is larger than the app's `max_payload`."""
+
+    def __init__(self, what: str, size: int, limit: int) -> None:
+        super().__init__(
+            f"{what} takes {size} bytes, and the limit is {limit}. "
+            "Store the data elsewhere and pass a reference, or raise the app's max_payload."
+        )
+        self.size = size
+        self.limit = limit
+
+
+class NondeterminismError(Error):
+    """The workflow's code no longer does what its history says, or did what cannot be replayed."""
+
+
+class RemoteError(Error):
+    """An exception from another process, kept as text so that its class need not be importable."""
+
+    def __init__(self, summary: str, error_type: str, message: str, traceback: str) -> None:
+        super().__init__(f"{summary}: {error_type}: {message}" if message else f"{summary}: {error_type}")
+        self.error_type = error_type
+        self.message = message
+        self.traceback = traceback
+        if traceback:
+            self.add_note(f"\nThe remote traceback:\n{traceback.rstrip()}")
+
+
+class ActivityFailed(RemoteError):
+    """An activity has given up."""
+
+    def __init__(self, activity: str, attempts: int, error_type: str, message: str, traceback: str) -> None:
+        tries = "1 attempt" if attempts == 1 else f"{attempts} attempts"
+        super().__init__(f"activity {activity!r} failed after {tries}", error_type, message, traceback)
+        self.activity = activity
+        self.attempts = attempts
+
+
+class HandlerFailed(RemoteError):
+    """The handler of a query or an update raised an exception."""
+
+
+class WorkflowFailed(RemoteError):
+    """An exception left the workflow function."""
+
+    def __init__(self, id: str, error_type: str, message: str, traceback: str) -> None:
+        super().__init__(f"run {id!r} failed", error_type, message, traceback)
+        self.id = id
+
+
+class _WorkflowStopped(Error):
+    _how = ""
+
+    def __init__(self, id: str, reason: str | None = None) -> None:
+        super().__init__(f"run {id!r} {self._how}" + (f": {reason}" if reason else ""))
+        self.id = id
+        self.reason = reason
+
+
+class WorkflowCancelled(_WorkflowStopped):
+    """The run was cancelled, and its cleanup has ended."""
+
+    _how = "was cancelled"
+
+
+class WorkflowTerminated(_WorkflowStopped):
+    """The run was closed from outside, with no cleanup."""
+
+    _how = "was terminated"
+
+
+class WorkflowTimedOut(_WorkflowStopped):
+    """The run passed its `timeout`, and was closed with no cleanup."""
+
+    _how = "timed out"
+
+
+class WorkerLost(Error):
+    """What a retry policy sees for an attempt whose lease ended."""
+
+
+class AttemptTimedOut(Error, TimeoutError):
+    """What a retry policy sees for an attempt that passed its `timeout`."""
+
+
+class HeartbeatTimedOut(Error, TimeoutError):
+    """What a retry policy sees for an attempt that passed its `heartbeat_timeout`."""
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """A sentence to end an error about an unknown name."""
+    by_folded = {each.casefold(): each for each in sorted(known)}
+    if close := get_close_matches(name.strip().casefold(), by_folded, n=1):
+        return f"Did you mean {by_folded[close[0]]!r}?"
+    return f"Known names: {', '.join(list(by_folded.values())[:20]) or 'none'}."

@@ -1,0 +1,1 @@
+"""Plain data and its stored format: events, payloads and failures."""

@@ -1,0 +1,396 @@
+"""The events of a history, and their stored form.
+
+A history alternates. An *input* is something that happened to the run; the workflow's code is fed one
+and runs until it waits. The *commands* after it are what the code then asked for. Replay feeds the same
+inputs and expects the same commands. A *note* is for people, and replay passes over it.
+
+Fields may be added, with a default. Any other change needs a new `FORMAT`.
+"""
+
+import re
+from datetime import UTC, datetime
+from typing import Any, ClassVar, TypeAlias
+
+import msgspec
+from msgspec import Raw, Struct
+
+from durabbit.errors import ConfigurationError
+from durabbit.history.failures import Failure
+from durabbit.values import CancelMode, IfClosed, IfRunning, OnError, OnParentClose, Status
+
+FORMAT = 1
+
+Carrier: TypeAlias = dict[str, str]
+"""A W3C trace context."""
+
+StoredPolicy: TypeAlias = dict[str, Any]
+"""A retry policy as data."""
+
+NULL = Raw(b"null")
+
+
+def moment(epoch_seconds: float) -> datetime:
+    return datetime.fromtimestamp(epoch_seconds, UTC)
+
+
+def _kind(class_name: str) -> str:
+    return re.sub(r"(?<!^)(?=[A-Z])", "_", class_name).lower()
+
+
+class Event(Struct, tag_field="kind", tag=_kind, kw_only=True, omit_defaults=True):
+    """One entry in a run's history. `at` is by the store's clock."""
+
+    at: datetime
+
+    @property
+    def kind(self) -> str:
+        return str(self.__struct_config__.tag)
+
+
+class Input(Event, kw_only=True):
+    seen: datetime | None = None
+    """When the workflow's code was fed this event. None if it never was."""
+
+
+class Command(Event, kw_only=True):
+    pass
+
+
+class Note(Event, kw_only=True):
+    pass
+
+
+# The life of a run
+
+
+class Parent(Struct, frozen=True):
+    id: str
+    run_id: str
+    number: int
+    """The parent's number for this child."""
+
+
+class RetryState(Struct, frozen=True, omit_defaults=True):
+    """What a tenacity policy needs to carry on, in epoch seconds."""
+
+    attempt: int = 1
+    first_started: float | None = None
+    idle_for: float = 0.0
+
+
+class RunStarted(Event, kw_only=True):
+    """The first event. Continue-as-new and a retry begin a new history with another one."""
+
+    format: int
+    id: str
+    run_id: str
+    workflow: str
+    queue: str
+    args: list[Raw] = []
+    kwargs: dict[str, Raw] = {}
+    not_before: datetime | None = None
+    timeout: float | None = None
+    on_error: OnError | None = None
+    retry: StoredPolicy | None = None
+    retried: RetryState | None = None
+    parent: Parent | None = None
+    replaces: str | None = None
+    """A run that must close before this one is entered."""
+    continues: str | None = None
+    numbered: int = 0
+    """How many numbers earlier histories of this run have used."""
+    trace: Carrier | None = None
+
+
+class RunEntered(Input, kw_only=True):
+    python: str
+
+
+class CancelRequested(Input, kw_only=True):
+    reason: str | None = None
+    trace: Carrier | None = None
+
+
+class RunPaused(Note, kw_only=True):
+    pass
+
+
+class RunResumed(Note, kw_only=True):
+    pass
+
+
+class RunReset(Input, kw_only=True):
+    """The events before this one were copied from a closed run."""
+
+    source: str
+    reason: str | None = None
+
+
+class Patched(Note, kw_only=True):
+    name: str
+
+
+class Ending(Command, kw_only=True):
+    """The last event of a history."""
+
+
+class Outcome(Ending, kw_only=True):
+    """The ending that closes a run."""
+
+    status: ClassVar[Status]
+
+
+class RunCompleted(Outcome, kw_only=True):
+    status = Status.COMPLETED
+    result: Raw
+
+
+class RunFailed(Outcome, kw_only=True):
+    status = Status.FAILED
+    failure: Failure
+
+
+class RunCancelled(Outcome, kw_only=True):
+    status = Status.CANCELLED
+    reason: str | None = None
+
+
+class RunTerminated(Outcome, kw_only=True):
+    status = Status.TERMINATED
+    reason: str | None = None
+
+
+class RunTimedOut(Outcome, kw_only=True):
+    status = Status.TIMED_OUT
+
+
+AnyOutcome: TypeAlias = RunCompleted | RunFailed | RunCancelled | RunTerminated | RunTimedOut
+
+
+class RunContinued(Ending, kw_only=True):
+    workflow: str
+    queue: str
+    args: list[Raw] = []
+    kwargs: dict[str, Raw] = {}
+
+
+# Calls: activities, children and messages to other runs. Each has a number that is unique in its run.
+
+
+class Call(Command, kw_only=True):
+    """A command that a worker carries out as a task."""
+
+    number: int
+    name: str
+
+
+class Reply(Input, kw_only=True):
+    """News of a call."""
+
+    number: int
+
+
+class ActivityScheduled(Call, kw_only=True):
+    queue: str = "default"
+    args: list[Raw] = []
+    kwargs: dict[str, Raw] = {}
+    retry: StoredPolicy | None = None
+    """Only a policy given to `.options()`. The decorator's is read from the code."""
+    timeout: float | None = None
+    total_timeout: float | None = None
+    queue_timeout: float | None = None
+    heartbeat_timeout: float | None = None
+    cancel: CancelMode = CancelMode.WAIT
+    cancel_timeout: float = 60.0
+    local: bool = False
+    detached: bool = False
+
+
+class ActivityCancelRequested(Command, kw_only=True):
+    number: int
+    name: str
+
+
+class ActivityAttemptFailed(Note, kw_only=True):
+    number: int
+    name: str
+    attempt: int
+    failure: Failure
+    retry_at: datetime
+
+
+class ActivityEnded(Reply, kw_only=True):
+    name: str
+    attempts: int = 1
+
+
+class ActivityCompleted(ActivityEnded, kw_only=True):
+    result: Raw
+
+
+class ActivityFailed(ActivityEnded, kw_only=True):
+    failure: Failure
+
+
+class ActivityCancelled(ActivityEnded, kw_only=True):
+    failure: Failure | None = None
+    """Set if the attempt raised something else on its way out, or was given up."""
+
+
+class Launch(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """How to start a run, by a client or as a child."""
+
+    queue: str = "default"
+    args: list[Raw] = []
+    kwargs: dict[str, Raw] = {}
+    if_running: IfRunning = IfRunning.JOIN
+    if_closed: IfClosed = IfClosed.RESTART_IF_UNSUCCESSFUL
+    on_error: OnError | None = None
+    timeout: float | None = None
+    delay: float | None = None
+    retry: StoredPolicy | None = None
+    labels: dict[str, str] = {}
+
+
+class ChildScheduled(Call, kw_only=True):
+    id: str
+    launch: Launch
+    on_parent_close: OnParentClose = OnParentClose.CANCEL
+
+
+class ChildStarted(Reply, kw_only=True):
+    run_id: str
+    created: bool = True
+
+
+class ChildClosed(Reply, kw_only=True):
+    outcome: AnyOutcome
+
+
+class RunFollowed(Note, kw_only=True):
+    """A workflow joined this run as its child, and is told when it closes."""
+
+    follower: Parent
+
+
+class SignalSent(Call, kw_only=True):
+    id: str
+    run_id: str | None = None
+    value: Raw = NULL
+    key: str | None = None
+
+
+class CancelSent(Call, kw_only=True):
+    id: str
+    run_id: str | None = None
+    reason: str | None = None
+
+
+class Delivered(Reply, kw_only=True):
+    pass
+
+
+class Refused(Reply, kw_only=True):
+    """A child could not start, or a message could not be delivered."""
+
+    failure: Failure
+
+
+# Timers
+
+
+class TimerStarted(Command, kw_only=True):
+    number: int
+    due: datetime
+
+
+class TimerFired(Input, kw_only=True):
+    number: int
+
+
+class TimerCancelled(Command, kw_only=True):
+    number: int
+
+
+# Messages from outside
+
+
+class SignalReceived(Input, kw_only=True):
+    name: str
+    value: Raw = NULL
+    trace: Carrier | None = None
+
+
+class SignalSetAside(Note, kw_only=True):
+    """A signal's value did not fit the type that the workflow receives."""
+
+    name: str
+    value: Raw
+    problem: str
+
+
+class UpdateRequested(Input, kw_only=True):
+    name: str
+    key: str
+    value: Raw = NULL
+    reply_to: str | None = None
+    trace: Carrier | None = None
+
+
+class UpdateEnded(Command, kw_only=True):
+    name: str
+    key: str
+    result: Raw = NULL
+    failure: Failure | None = None
+
+
+AnyEvent: TypeAlias = (
+    RunStarted
+    | RunEntered
+    | CancelRequested
+    | RunPaused
+    | RunResumed
+    | RunReset
+    | Patched
+    | AnyOutcome
+    | RunContinued
+    | ActivityScheduled
+    | ActivityCancelRequested
+    | ActivityAttemptFailed
+    | ActivityCompleted
+    | ActivityFailed
+    | ActivityCancelled
+    | ChildScheduled
+    | ChildStarted
+    | ChildClosed
+    | RunFollowed
+    | SignalSent
+    | CancelSent
+    | Delivered
+    | Refused
+    | TimerStarted
+    | TimerFired
+    | TimerCancelled
+    | SignalReceived
+    | SignalSetAside
+    | UpdateRequested
+    | UpdateEnded
+)
+
+encode = msgspec.json.Encoder().encode
+_decode = msgspec.json.Decoder(AnyEvent).decode
+
+
+def decode(stored: bytes) -> Event:
+    try:
+        event: Event = _decode(stored)
+    except msgspec.MsgspecError as error:
+        raise ConfigurationError(
+            f"a stored event cannot be read ({error}). If a newer durabbit wrote it, upgrade this process."
+        ) from None
+    if isinstance(event, RunStarted) and event.format > FORMAT:
+        raise ConfigurationError(
+            f"run {event.id!r} has history format {event.format}, and this durabbit reads up to {FORMAT}. "
+            "Upgrade this process."
+        )
+    return event

@@ -1,0 +1,177 @@
+"""Arguments and results as JSON, checked against their annotations on the way in and out."""
+
+import inspect
+import math
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Generic, TypeVar, cast, get_type_hints
+
+import msgspec
+from msgspec import Raw
+
+from durabbit.errors import ConfigurationError, InvalidPayload, PayloadTooLarge
+
+T = TypeVar("T")
+
+MAX_NESTING = 100
+_BINARY = (bytes, bytearray)
+
+
+def _is_model(cls: object) -> bool:
+    pydantic = sys.modules.get("pydantic")
+    return pydantic is not None and isinstance(cls, type) and issubclass(cls, pydantic.BaseModel)
+
+
+def _dump_model(value: Any) -> Any:
+    if _is_model(type(value)):
+        return value.model_dump(mode="json", by_alias=True, round_trip=True)
+    raise TypeError(f"{type(value).__name__} has no JSON form")
+
+
+def _load_model(cls: Any, plain: Any) -> Any:
+    if _is_model(cls):
+        return cls.model_validate_json(msgspec.json.encode(plain))
+    if cls is object:
+        return plain
+    raise TypeError(f"{getattr(cls, '__name__', cls)} has no JSON form")
+
+
+def _check_shape(plain: object, depth: int = 0) -> None:
+    if isinstance(plain, float) and not math.isfinite(plain):
+        raise ValueError(f"JSON has no {plain}")
+    if isinstance(plain, dict | list | tuple):
+        if depth == MAX_NESTING:
+            raise RecursionError
+        for item in plain.values() if isinstance(plain, dict) else plain:
+            _check_shape(item, depth + 1)
+
+
+class Codec(Generic[T]):
+    """Stores the values of one annotation. `what` names the value in errors."""
+
+    def __init__(self, annotation: Any, what: str) -> None:
+        self.what = what
+        self._annotation = annotation
+        self._by_pydantic = False
+        try:
+            self._parse: Callable[[Raw], Any] = msgspec.json.Decoder(annotation, dec_hook=_load_model).decode
+        except (TypeError, NameError) as error:
+            if not _mentions_model(annotation):
+                raise ConfigurationError(f"the annotation of {what} cannot be decoded: {error}") from None
+            # msgspec cannot tell the members of a union of models apart.
+            adapter = sys.modules["pydantic"].TypeAdapter(annotation)
+            self._parse = lambda raw: adapter.validate_json(bytes(raw))
+            self._by_pydantic = True
+
+    def encode(self, value: object) -> Raw:
+        """A `Raw` is taken as JSON that is already encoded, and only checked."""
+        try:
+            if isinstance(value, Raw):
+                raw, plain = Raw(msgspec.json.format(value, indent=-1)), msgspec.json.decode(value)
+            else:
+                plain = msgspec.to_builtins(value, builtin_types=_BINARY, enc_hook=_dump_model)
+                raw = Raw(msgspec.json.encode(plain))
+            text = bytes(raw)
+            if b"null" in text or text.count(b"[") + text.count(b"{") > MAX_NESTING:
+                _check_shape(plain)
+        except RecursionError:
+            raise InvalidPayload(
+                f"{self.what} cannot be stored: it is nested more than {MAX_NESTING} deep, or holds itself"
+            ) from None
+        except (TypeError, ValueError, OverflowError, msgspec.MsgspecError) as error:
+            raise InvalidPayload(f"{self.what} cannot be stored: {error}") from None
+        if isinstance(value, Raw) or self._by_pydantic:
+            self.decode(raw)
+        elif self._annotation is not Any:
+            # In JSON, bytes and text look alike, so the check comes before that.
+            try:
+                msgspec.convert(plain, self._annotation, builtin_types=_BINARY, dec_hook=_load_model)
+            except msgspec.ValidationError as error:
+                raise self._misfit(error) from None
+        return raw
+
+    def encode_within(self, value: object, limit: int) -> Raw:
+        raw = self.encode(value)
+        if len(raw) > limit:
+            raise PayloadTooLarge(self.what, len(raw), limit)
+        return raw
+
+    def decode(self, raw: Raw) -> T:
+        try:
+            return cast(T, self._parse(raw))
+        except (ValueError, msgspec.MsgspecError) as error:
+            raise self._misfit(error) from None
+
+    def _misfit(self, error: Exception) -> InvalidPayload:
+        return InvalidPayload(f"{self.what} does not fit its annotation: {error}")
+
+
+def _mentions_model(annotation: Any) -> bool:
+    return _is_model(annotation) or any(map(_mentions_model, getattr(annotation, "__args__", ())))
+
+
+class Signature:
+    """Stores the calls and the results of one function. `owner` names it in errors."""
+
+    def __init__(self, function: Callable[..., Any], owner: str) -> None:
+        self._owner = owner
+        self._signature = inspect.signature(function)
+        try:
+            hints = get_type_hints(function, include_extras=True)
+        except NameError as error:
+            raise ConfigurationError(
+                f"the annotations of {owner} cannot be read: {error}. "
+                "They are needed at run time, so define or import that name at the top of the module."
+            ) from None
+        self.result: Codec[Any] = Codec(hints.get("return", Any), f"the result of {owner}")
+        self._positional: list[Codec[Any]] = []
+        self._named: dict[str, Codec[Any]] = {}
+        self._extra: dict[object, Codec[Any]] = {}
+        self._required = 0
+        for name, parameter in self._signature.parameters.items():
+            codec: Codec[Any] = Codec(hints.get(name, Any), f"argument {name!r} of {owner}")
+            if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+                self._extra[parameter.kind] = codec
+                continue
+            self._named[name] = codec
+            if parameter.kind is not parameter.KEYWORD_ONLY:
+                self._positional.append(codec)
+            if parameter.default is parameter.empty:
+                self._required = len(self._named) if parameter.kind is not parameter.KEYWORD_ONLY else 1 << 30
+
+    @classmethod
+    def untyped(cls, owner: str) -> "Signature":
+        """For a function that is known here by its name alone."""
+        return cls(lambda *args, **kwargs: None, owner)
+
+    def encode(
+        self, args: Sequence[object], kwargs: Mapping[str, object], limit: int
+    ) -> tuple[list[Raw], dict[str, Raw]]:
+        codecs = self._bind(args, kwargs)
+        raw_args = [codec.encode(value) for codec, value in zip(codecs, args, strict=False)]
+        raw_kwargs = {name: self._codec_for(name).encode(value) for name, value in kwargs.items()}
+        size = sum(map(len, raw_args)) + sum(map(len, raw_kwargs.values()))
+        if size > limit:
+            raise PayloadTooLarge(f"the call of {self._owner}", size, limit)
+        return raw_args, raw_kwargs
+
+    def decode(self, args: Sequence[Raw], kwargs: Mapping[str, Raw]) -> tuple[list[Any], dict[str, Any]]:
+        codecs = self._bind(args, kwargs)
+        return (
+            [codec.decode(raw) for codec, raw in zip(codecs, args, strict=False)],
+            {name: self._codec_for(name).decode(raw) for name, raw in kwargs.items()},
+        )
+
+    def _bind(self, args: Sequence[object], kwargs: Mapping[str, object]) -> Iterable[Codec[Any]]:
+        """Check the call's shape, and give the codecs of its positional arguments."""
+        if not kwargs and self._required <= len(args) <= len(self._positional):
+            return self._positional
+        try:
+            self._signature.bind(*args, **kwargs)
+        except TypeError as error:
+            raise InvalidPayload(f"the arguments do not fit {self._owner}: {error}") from None
+        surplus = range(len(args) - len(self._positional))
+        return [*self._positional, *(self._extra[inspect.Parameter.VAR_POSITIONAL] for _ in surplus)]
+
+    def _codec_for(self, name: str) -> Codec[Any]:
+        return self._named.get(name) or self._extra[inspect.Parameter.VAR_KEYWORD]

@@ -1,0 +1,319 @@
+"""What a store must do.
+
+A store keeps rows and compares numbers; the rules live in the core. Bodies are opaque bytes, and times
+are epoch seconds by the store's own clock. A method that takes a sequence handles it in one commit,
+in which each item succeeds or fails alone; it names a run at most once unless it says otherwise.
+A server that cannot be reached is `Unavailable`, and a wrong URL or login a `ConfigurationError`.
+
+A *route* says who can do a piece of work. A row's `due` is when a sweeper on its route should take it:
+the end of the lease while it has a `holder`, else when it is owed.
+"""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from msgspec import Struct
+
+
+class Run(Struct, kw_only=True):
+    run_id: str
+    id: str
+    generation: int
+    """Counts the runs that have had this id."""
+    workflow: str
+    route: str
+    status: str
+    labels: dict[str, str]
+    created: float
+    closed: float | None
+    seq: int
+    """How many events are stored."""
+    base: int
+    """Where the current history begins."""
+    taken: int
+    """How many inbox entries have been moved to the history."""
+    cancel: bytes | None
+    outcome: bytes | None
+    stall: str | None
+    stalls: int
+    """How many steps in a row have stalled."""
+
+
+class Post(Struct):
+    """An entry for a run's inbox."""
+
+    run_id: str
+    body: bytes
+    due: float
+    key: str | None = None
+    """Of the posts to one run with one key, only the first is kept."""
+    bounded: bool = True
+    """Whether it is refused once the run has no room."""
+
+
+class NewRun(Struct, kw_only=True):
+    run_id: str
+    app: str
+    id: str
+    generation: int
+    workflow: str
+    route: str
+    events: list[bytes]
+    due: float
+    room: int
+    labels: dict[str, str] = {}
+    inbox: list[tuple[bytes, str | None]] = []
+    """Bodies, each with its key."""
+    holder: str | None = None
+    watcher: str | None = None
+
+
+class Loaded(Struct):
+    """One snapshot of a run."""
+
+    run: Run
+    events: list[bytes]
+    inbox: list[bytes]
+    now: float
+
+
+class NewTask(Struct, kw_only=True):
+    id: str
+    route: str
+    body: bytes
+    due: float
+    holder: str | None = None
+    """Set to claim the task as it is made, with fence 1."""
+    exposed: bool = False
+    """Whether the cancellation of its run cancels it, with no step in between."""
+    errand: bool = False
+    """Whether it outlives its run."""
+    expires: float | None = None
+    """When it moves to its run's route if nobody holds it."""
+
+
+class Task(Struct, kw_only=True):
+    id: str
+    run_id: str
+    route: str
+    body: bytes
+    fence: int
+    """Goes up with each claim. Only the latest claim may renew or end the task."""
+    holder: str | None
+    due: float
+    expires: float | None
+    progress: bytes | None
+    heartbeat: bytes | None
+    cancelled: bool
+    run_cancel: bytes | None
+    """The `cancel` of its run."""
+    lost: bool = False
+    """In a claim: the last holder's lease ended."""
+
+
+class Lease(Struct):
+    task_id: str
+    fence: int
+    heartbeat: bytes | None = None
+    """Stored in place of the last one, unless None."""
+
+
+class Renewal(Struct):
+    task_id: str
+    cancelled: bool
+    run_cancel: bytes | None
+
+
+class Step(Struct, kw_only=True):
+    """What one step of a run changes.
+
+    It is refused as a whole unless the run is open and not paused, has `seq` events, has a `cancel`
+    exactly if `saw_cancel`, and each lease in `ended` is the latest. One that closes the run is also
+    refused if it leaves anything in the inbox.
+
+    It releases the run's holder, and leaves it due now if the inbox holds more. A cancelled task moves to
+    its run's route and, unless held, is due now. Closing a run cancels the tasks that are held and
+    deletes the others, errands aside.
+    """
+
+    run_id: str
+    seq: int
+    taken: int
+    saw_cancel: bool
+    status: str = "running"
+    due: float | None = None
+    room: int | None = None
+    """How many more bounded posts the run takes, beyond `taken`. None leaves it as it is."""
+    events: list[bytes] = []
+    outcome: bytes | None = None
+    """Set to close the run."""
+    stall: str | None = None
+    restart: tuple[int, str, str] | None = None
+    """A new `base`, `workflow` and `route`."""
+    new_tasks: list[NewTask] = []
+    cancel_tasks: list[str] = []
+    ended: list[Lease] = []
+    """Tasks to delete."""
+    replies: list[tuple[str, bytes]] = []
+    """Answers to posts, by key."""
+
+
+class Changed(Struct):
+    """Whom to tell about a change to a run."""
+
+    more: bool = False
+    """Whether the inbox holds anything."""
+    cancelled: list[tuple[str, str | None]] = []
+    """Tasks that were cancelled, each with its holder."""
+    watchers: list[str] = []
+    """Set if the run closed."""
+
+
+class Requeue(Struct):
+    route: str
+    due: float
+    progress: bytes | None
+    expires: float | None = None
+
+
+class Settlement(Struct):
+    """The end of a claim. The task is deleted, or released with `requeue`.
+
+    The event goes to the inbox of the run if that is open, and makes the run due by `wake`, if given.
+    A requeued task that has been cancelled meanwhile stays on its run's route, and is due now. One whose
+    run has closed is deleted, unless it is an errand.
+    """
+
+    run_id: str
+    lease: Lease
+    event: bytes | None = None
+    wake: float | None = None
+    requeue: Requeue | None = None
+
+
+class Due(Struct):
+    id: str
+    route: str
+    due: float
+
+
+class Peer(Struct):
+    address: str
+    info: bytes
+
+
+class Store(Protocol):
+    def __init__(self, url: str) -> None: ...
+
+    async def open(self) -> str:
+        """Connect, apply the migrations that are missing, and return the database's lasting identity."""
+
+    async def close(self) -> None: ...
+
+    async def now(self) -> float: ...
+
+    # Runs, from outside
+
+    async def start(self, runs: Sequence[NewRun]) -> list[bool]:
+        """Make each run unless its id has a run of that generation or later. Ids may repeat."""
+
+    async def find(self, app: str, id: str) -> Run | None:
+        """The run of the latest generation."""
+
+    async def runs(
+        self,
+        app: str,
+        *,
+        status: str | None,
+        workflow: str | None,
+        labels: dict[str, str],
+        before: str | None,
+        limit: int,
+    ) -> list[Run]:
+        """Matching runs with a `run_id` below `before`, highest first."""
+
+    async def load(self, wanted: Sequence[tuple[str, int]]) -> list[Loaded | None]:
+        """For each run id and position, the events from there or from `base`, whichever is later.
+
+        Run ids may repeat.
+        """
+
+    async def tasks(self, run_id: str) -> list[Task]: ...
+
+    async def post(self, posts: Sequence[Post]) -> list[str]:
+        """Say of each "posted", "duplicate", "full" or "closed", which covers a run that does not exist.
+
+        The run becomes due by `due` unless it is held or stalled.
+        """
+
+    async def reply(self, run_id: str, key: str) -> bytes | None: ...
+
+    async def request_cancel(self, run_id: str, event: bytes, due: float) -> Changed | None:
+        """Post the event, keep it as the run's `cancel`, and end a pause. The exposed tasks are reported.
+
+        None, and no change, if the run is closed or has a `cancel`.
+        """
+
+    async def set_paused(self, run_id: str, paused: bool, event: bytes) -> bool:
+        """Post the event and set the status. False, and no change, if the run is closed or already so."""
+
+    async def terminate(self, run_id: str, status: str, event: bytes, errand: NewTask) -> Changed | None:
+        """Post the event, close the run with it as the outcome, and add the errand. None if closed."""
+
+    async def watch(self, run_ids: Sequence[str], address: str) -> None:
+        """Add to the watchers of each run that is open."""
+
+    async def outcomes(self, run_ids: Sequence[str]) -> dict[str, bytes | None]:
+        """The outcome of each run that exists."""
+
+    async def delete(self, run_ids: Sequence[str]) -> None:
+        """Delete closed runs with all that they hold but their errands."""
+
+    async def prune(self, app: str, before: float, limit: int) -> int:
+        """Delete up to `limit` runs that closed before this time and have no task, and count them.
+
+        Also delete the earlier histories of up to `limit` runs that last restarted before it.
+        """
+
+    # Runs, from a worker
+
+    async def claim_runs(self, run_ids: Sequence[str], holder: str, lease: float) -> set[str]:
+        """Hold each run that has a `due` and is not paused, unless another's lease on it still runs."""
+
+    async def commit(self, steps: Sequence[Step]) -> list[Changed | None]:
+        """None for each step that is refused."""
+
+    async def due_runs(self, routes: Sequence[str], horizon: float, limit: int) -> list[Due]:
+        """The runs that are due by `horizon` and not paused, earliest first."""
+
+    async def revive(self, routes: Sequence[str]) -> None:
+        """Make stalled runs due now."""
+
+    # Tasks
+
+    async def claim_tasks(
+        self, task_ids: Sequence[str], routes: Sequence[str], holder: str, lease: float
+    ) -> list[Task]:
+        """Hold each task on these routes that is due or was never claimed, unless its run is paused.
+
+        Here and in `renew`, an exposed task counts as cancelled once its run has a `cancel`.
+        """
+
+    async def renew(self, leases: Sequence[Lease], lease: float) -> list[Renewal]:
+        """Extend and report the leases that are still the latest."""
+
+    async def settle(self, settlements: Sequence[Settlement]) -> list[bool]:
+        """False, and no change, for a lease that is not the latest. Runs may repeat."""
+
+    async def due_tasks(self, routes: Sequence[str], horizon: float, limit: int) -> list[Due]:
+        """The tasks that are due by `horizon`, earliest first, without those of paused runs."""
+
+    async def expire_tasks(self, app: str) -> None:
+        """Move each task past its `expires`, with no running lease, to its run's route, due now."""
+
+    # Workers
+
+    async def register(self, app: str, peer: Peer, lease: float) -> None:
+        """Say that a worker is alive for `lease` more seconds. Zero withdraws it."""
+
+    async def workers(self, app: str) -> list[Peer]: ...

@@ -1,0 +1,117 @@
+"""The small values that users give: durations, names, choices and statuses."""
+
+import math
+import re
+from datetime import timedelta
+from enum import StrEnum
+from typing import TypeAlias, TypeVar
+
+from durabbit.errors import ConfigurationError
+
+Duration: TypeAlias = float | timedelta
+ChoiceT = TypeVar("ChoiceT", bound=StrEnum)
+
+MAX_ID_BYTES = 1000
+MAX_REASON_CHARACTERS = 2000
+MAX_SECONDS = timedelta(days=365_000).total_seconds()
+_BROKER_SAFE = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.:-]{0,99}")
+
+
+class Status(StrEnum):
+    RUNNING = "running"
+    PAUSED = "paused"
+    STALLED = "stalled"
+    COMPLETED = "completed"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+    TERMINATED = "terminated"
+    TIMED_OUT = "timed_out"
+
+
+class CancelMode(StrEnum):
+    """What a cancelled call does about the work that it started."""
+
+    WAIT = "wait"
+    REQUEST = "request"
+    ABANDON = "abandon"
+
+
+class IfRunning(StrEnum):
+    JOIN = "join"
+    FAIL = "fail"
+    REPLACE = "replace"
+
+
+class IfClosed(StrEnum):
+    RESTART_IF_UNSUCCESSFUL = "restart_if_unsuccessful"
+    JOIN = "join"
+    FAIL = "fail"
+    RESTART = "restart"
+
+
+class OnError(StrEnum):
+    FAIL = "fail"
+    STALL = "stall"
+
+
+class OnParentClose(StrEnum):
+    CANCEL = "cancel"
+    TERMINATE = "terminate"
+    ABANDON = "abandon"
+
+
+def choice(kind: type[ChoiceT], value: object, what: str) -> ChoiceT:
+    try:
+        return kind(re.sub(r"[ -]", "_", str(value).strip().lower()))
+    except ValueError:
+        allowed = ", ".join(repr(each.value) for each in kind)
+        raise ConfigurationError(f"{what} must be one of {allowed}, not {value!r}") from None
+
+
+def seconds(value: object, what: str, *, zero: bool = False) -> float:
+    if isinstance(value, timedelta):
+        value = value.total_seconds()
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        raise ConfigurationError(f"{what} must be a number of seconds or a timedelta, not {value!r}")
+    if value < 0 or value > MAX_SECONDS or math.isnan(value) or (value == 0 and not zero):
+        least = "zero or more" if zero else "more than zero"
+        raise ConfigurationError(f"{what} must be {least} and under 1,000 years, not {value!r} seconds")
+    return float(value)
+
+
+def count(value: object, what: str, *, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, int) or value < least:
+        raise ConfigurationError(f"{what} must be a whole number of {least} or more, not {value!r}")
+    return value
+
+
+def broker_name(value: object, what: str) -> str:
+    """A name that becomes part of a queue's name."""
+    if not isinstance(value, str) or not _BROKER_SAFE.fullmatch(value.strip()):
+        raise ConfigurationError(
+            f"{what} must be 1 to 100 ASCII letters, digits and the marks _ . : - but is {value!r}"
+        )
+    return value.strip()
+
+
+def identifier(value: object, what: str) -> str:
+    """An id, key or name, without the spaces and line ends that copying adds around it."""
+    if not isinstance(value, str):
+        raise ConfigurationError(f"{what} must be a string, not {type(value).__name__}")
+    text = value.strip()
+    if len(text.encode(errors="replace")) > MAX_ID_BYTES:
+        raise ConfigurationError(f"{what} is longer than {MAX_ID_BYTES} bytes")
+    if not text or re.search(r"[\x00-\x1f\x7f\ud800-\udfff]", text):
+        raise ConfigurationError(f"{what} must be text with no control characters, not {value!r}")
+    return text
+
+
+def storable(text: str, limit: int) -> str:
+    """Free text as any store takes it: no NUL, no lone surrogate, and its middle cut if too long."""
+    if len(text) > limit:
+        text = f"{text[: limit // 2]} … {text[-limit // 2 :]}"
+    return text.encode(errors="backslashreplace").decode().replace("\0", "\\x00")
+
+
+def reason_text(reason: object) -> str | None:
+    return None if reason is None else storable(str(reason), MAX_REASON_CHARACTERS)
