@@ -65,7 +65,11 @@ class RabbitMQ:
             self.kill()
 
     def kill(self) -> None:
-        """Ends the broker with SIGKILL."""
+        """Ends the broker with SIGKILL.
+
+        A quorum queue declared within the last second or so may come back empty, confirms or not, and
+        answer late: RabbitMQ has not yet saved its registration.
+        """
         for process in filter(None, [self._node, self._epmd]):
             process.kill()
         self._node = self._epmd = None

@@ -1,0 +1,72 @@
+# Needs only Python 3.11 or newer and make: each target makes the virtual environment that it uses.
+
+PYTHON ?= python3
+PYTEST_ARGS ?=
+BENCH_ARGS ?=
+
+WITH_SERVERS := $(PYTHON) scripts/servers.py --
+PINS := pyproject.toml requirements/constraints.txt
+
+# A developer's own settings must not point the demo or the tests at real servers.
+unexport DURABBIT_APP DURABBIT_BROKER DURABBIT_STORE DURABBIT_TEST_BROKER DURABBIT_TEST_STORE
+
+# $(call activate,VENV) goes before a command, so that its subprocesses find the same programs.
+activate = PATH="$(CURDIR)/$(1)/bin:$$PATH"
+
+# $(call install,PIP_ARGUMENTS) makes the environment whose stamp file is the target.
+define install
+$(PYTHON) -m venv --clear $(@D)
+$(@D)/bin/python -m pip install --quiet --disable-pip-version-check -c requirements/constraints.txt $(1)
+@touch $@
+endef
+
+.PHONY: help demo demo-rabbitmq lint test test-other-pythons test-runtime bench
+.NOTPARALLEL:
+
+help:
+	@echo "make demo           a workflow survives its worker and is cancelled; needs no server"
+	@echo "make demo-rabbitmq  the same on a private RabbitMQ and PostgreSQL"
+	@echo "make lint           ruff, mypy and import-linter"
+	@echo "make test           lint, then every test, on private servers (PYTEST_ARGS=...)"
+	@echo "make bench          the benchmarks, about five minutes (BENCH_ARGS=...)"
+
+demo: .venv-demo/.installed
+	$(call activate,.venv-demo) python examples/demo.py
+
+demo-rabbitmq: .venv-demo/.installed
+	$(call activate,.venv-demo) $(WITH_SERVERS) \
+		sh -c 'DURABBIT_STORE="$$PG_URL" DURABBIT_BROKER="$$AMQP_URL" exec python examples/demo.py'
+
+lint: .venv-test/.installed
+	.venv-test/bin/ruff check .
+	.venv-test/bin/ruff format --check .
+	.venv-test/bin/mypy
+	.venv-test/bin/lint-imports
+
+test: lint test-other-pythons
+	$(call activate,.venv-test) $(WITH_SERVERS) pytest -n 3 $(PYTEST_ARGS)
+
+# The runtime leans on asyncio's internals, which change between Python versions.
+test-other-pythons: .venv-test/.installed
+	@.venv-test/bin/python scripts/other_pythons.py > .venv-test/other-pythons
+	@while read -r version python; do \
+		$(MAKE) --no-print-directory test-runtime PYTHON="'$$python'" VERSION=$$version < /dev/null || exit; \
+	done < .venv-test/other-pythons
+
+test-runtime: .venv-test-$(VERSION)/.installed
+	$(call activate,.venv-test-$(VERSION)) pytest tests/runtime
+
+bench: .venv-bench/.installed
+	.venv-bench/bin/python -m benchmarks $(BENCH_ARGS)
+
+.venv-demo/.installed: $(PINS)
+	$(call install,--no-compile -e .)
+
+.venv-test/.installed: $(PINS) requirements/test.txt requirements/runtime-tests.txt
+	$(call install,-e '.[all]' -r requirements/test.txt)
+
+.venv-test-$(VERSION)/.installed: $(PINS) requirements/runtime-tests.txt
+	$(call install,--no-compile -e . -r requirements/runtime-tests.txt)
+
+.venv-bench/.installed: $(PINS) requirements/bench.txt
+	$(call install,-e . -r requirements/bench.txt)
