@@ -1,0 +1,42 @@
+"""The workflows that durabbit is measured on, shared by the client and the worker daemon."""
+
+import os
+
+import durabbit
+from benchmarks.database import unique_name
+from benchmarks.probe import Probe, block_remotely
+
+# A new name gives each measurement empty queues. The daemon inherits it.
+app = durabbit.App(os.environ.setdefault("BENCH_APP_NAME", unique_name()))
+probe = Probe()
+
+
+@app.activity
+async def add_one(x: int) -> int:
+    return x + 1
+
+
+@app.activity(local=True)
+async def add_one_locally(x: int) -> int:
+    return x + 1
+
+
+@app.activity
+async def block(probe_port: int | None) -> None:
+    await (probe.block() if probe_port is None else block_remotely(probe_port))
+
+
+@app.activity(local=True)
+async def block_locally() -> None:
+    await probe.block()
+
+
+@app.workflow
+async def add_three(x: int, local: bool) -> int:
+    step = add_one_locally if local else add_one
+    return await step(await step(await step(x)))
+
+
+@app.workflow
+async def blocked(local: bool, probe_port: int | None) -> None:
+    await (block_locally() if local else block(probe_port))

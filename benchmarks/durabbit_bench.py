@@ -1,0 +1,77 @@
+"""durabbit with default settings, on AMQP_URL and PG_URL.
+
+queue: client and worker share a process, and every activity crosses the broker.
+local: the same, with activities declared `local=True`.
+daemon: as queue, but the worker is `durabbit worker` in a second process.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import os
+import sys
+from collections.abc import AsyncIterator
+
+import uvloop
+
+import durabbit
+from benchmarks import workloads
+from benchmarks.database import scratch_database
+from benchmarks.durabbit_app import add_three, app, blocked, probe
+
+
+@contextlib.asynccontextmanager
+async def worker_daemon(store: str, broker: str) -> AsyncIterator[None]:
+    command = [
+        "durabbit",
+        "worker",
+        "-A",
+        "benchmarks.durabbit_app:app",
+        "--store",
+        store,
+        "--broker",
+        broker,
+    ]
+    daemon = await asyncio.create_subprocess_exec(sys.executable, "-m", *command, stdout=sys.stderr)
+
+    async def fail_on_exit() -> None:
+        raise RuntimeError(f"the worker exited with status {await daemon.wait()}")
+
+    try:
+        async with asyncio.TaskGroup() as group:
+            watcher = group.create_task(fail_on_exit())
+            yield
+            watcher.cancel()
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            daemon.kill()
+        await daemon.wait()
+
+
+async def main(arguments: argparse.Namespace) -> None:
+    local, broker = arguments.mode == "local", os.environ["AMQP_URL"]
+    async with scratch_database() as store, contextlib.AsyncExitStack() as stack:
+        enter = stack.enter_async_context
+        if arguments.mode == "daemon":
+            probe_port = await enter(probe.listen())
+            await enter(worker_daemon(store, broker))
+            client = await enter(app.connect(store=store, broker=broker))
+        else:
+            probe_port = None
+            client = await enter(app.worker(store=store, broker=broker))
+        # The cancel comes from a client that shares no connection and no memory with the worker.
+        stranger = await enter(app.connect(store=store, broker=broker))
+
+        async def cancel_once() -> float:
+            probe.arm()
+            run = await client.start(blocked, local, probe_port)
+            seconds = await probe.time(stranger.get(run.id).cancel)
+            with contextlib.suppress(durabbit.WorkflowCancelled):
+                await run.result()
+            return seconds
+
+        await workloads.measure(arguments, lambda x: client.run(add_three, x, local), cancel_once)
+
+
+if __name__ == "__main__":
+    uvloop.run(main(workloads.parse_arguments(__doc__, ["queue", "local", "daemon"], w1=3000)))

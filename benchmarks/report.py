@@ -1,0 +1,37 @@
+"""The results as Markdown tables, aligned so that they read well in a terminal too."""
+
+from benchmarks.plan import TARGETS, Case, Figures
+from benchmarks.workloads import WORKLOADS
+
+
+def describe(figures: Figures | None) -> str:
+    if figures is None:
+        return ""
+    if "per_second" in figures:
+        return f"{figures['per_second']:,.0f}"
+    return f"{figures['p50_ms']:.1f} / {figures['p99_ms']:.1f}"
+
+
+def figures_table(results: dict[Case, Figures]) -> str:
+    rows = [
+        [subject, mode, *(describe(results.get(Case(subject, mode, workload))) for workload in WORKLOADS)]
+        for subject, mode in dict.fromkeys((case.subject, case.mode) for case in results)
+    ]
+    return _table(["subject", "mode", "W1 workflows/s", "W2 median / p99 ms", "W3 median / p99 ms"], rows)
+
+
+def targets_table(results: dict[Case, Figures]) -> str:
+    rows = []
+    for target in TARGETS:
+        bound = f"at {'least' if target.at_least else 'most'} {target.bound:g}x"
+        if (ratio := target.ratio(results)) is None:
+            rows.append([target.title, bound, "", "not measured"])
+        else:
+            rows.append([target.title, bound, f"{ratio:.2f}x", "MISSED" if target.missed(results) else "met"])
+    return _table(["target", "bound", "ratio", "verdict"], rows)
+
+
+def _table(header: list[str], rows: list[list[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    lines = [header, ["-" * width for width in widths], *rows]
+    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
