@@ -131,9 +131,9 @@ class Step(Struct, kw_only=True):
     exactly if `saw_cancel`, and each lease in `ended` is the latest. One that closes the run is also
     refused if it leaves anything in the inbox.
 
-    It releases the run's holder, and leaves it due now if the inbox holds more. A cancelled task moves to
-    its run's route and, unless held, is due now. Closing a run cancels the tasks that are held and
-    deletes the others, errands aside.
+    It releases the run's holder, and leaves it due now if the inbox holds more and it did not stall. A
+    cancelled task moves to its run's route and, unless held, is due now. Closing a run cancels the tasks
+    that are held and deletes the others, errands aside.
     """
 
     run_id: str
@@ -145,6 +145,8 @@ class Step(Struct, kw_only=True):
     room: int | None = None
     """How many more bounded posts the run takes, beyond `taken`. None leaves it as it is."""
     events: list[bytes] = []
+    put_back: list[bytes] = []
+    """Bodies for the inbox positions just after `taken`, in place of what is there."""
     outcome: bytes | None = None
     """Set to close the run."""
     stall: str | None = None

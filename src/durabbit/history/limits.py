@@ -1,0 +1,5 @@
+"""How large a history may grow."""
+
+CONTINUE_AS_NEW_EVENTS = 10_000
+MAX_EVENTS = 500_000
+MAX_UNRECEIVED_SIGNALS = 100_000

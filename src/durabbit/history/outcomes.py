@@ -1,0 +1,29 @@
+"""What the end of a run means to whoever waits for it, a client and a parent alike."""
+
+from msgspec import Raw
+
+from durabbit import errors
+from durabbit.history import events as ev
+from durabbit.history.failures import Failure
+
+_REFUSALS = (errors.NotFound, errors.RunClosed, errors.RunFull, errors.AlreadyStarted, errors.UpdateRejected)
+
+
+def result_of(id: str, outcome: ev.Event) -> Raw:
+    match outcome:
+        case ev.RunCompleted(result=result):
+            return result
+        case ev.RunFailed(failure=failure):
+            raise errors.WorkflowFailed(id, failure.type, failure.message, failure.traceback)
+        case ev.RunCancelled(reason=reason):
+            raise errors.WorkflowCancelled(id, reason)
+        case ev.RunTerminated(reason=reason):
+            raise errors.WorkflowTerminated(id, reason)
+        case _:
+            raise errors.WorkflowTimedOut(id)
+
+
+def refusal_of(failure: Failure) -> errors.Error:
+    """The error with which the engine, in another process, refused a call."""
+    kind = next((cls for cls in _REFUSALS if cls.__name__ == failure.type), errors.Error)
+    return kind(failure.message)

@@ -1,0 +1,1 @@
+"""Replay: runs a workflow's code against its events. It does no I/O and reads no clock."""

@@ -1,0 +1,56 @@
+"""An activity call, as the workflow sees it: scheduled, perhaps told to cancel, then ended."""
+
+from typing import Any
+
+from durabbit import errors
+from durabbit.history import events as ev
+from durabbit.history import failures
+from durabbit.history.payloads import Codec
+from durabbit.runtime.calls import CallFuture, Calls
+from durabbit.runtime.frames import Site
+
+
+class Activities:
+    def __init__(self, calls: Calls) -> None:
+        self._calls = calls
+        self._waits: dict[int, CallFuture] = {}
+
+    async def call(
+        self,
+        scheduled: ev.ActivityScheduled,
+        result: Codec[Any],
+        raises: tuple[type[Exception], ...],
+        site: Site,
+    ) -> Any:
+        calls, journal = self._calls, self._calls.journal
+        scheduled.detached = await calls.admit()
+        scheduled.at = journal.now
+        scheduled.number = number = journal.next_number()
+        journal.record(scheduled, site)
+
+        def tell() -> None:
+            journal.record(ev.ActivityCancelRequested(at=journal.now, number=number, name=scheduled.name), site)
+
+        calls.open[number] = scheduled
+        self._waits[number] = wait = CallFuture(calls, scheduled.cancel, tell)
+        ended = await wait
+        if isinstance(ended, ev.ActivityFailed):
+            failure = ended.failure
+            raise (failure.answer and failures.rebuild(failure.answer, raises)) or errors.ActivityFailed(
+                scheduled.name, ended.attempts, failure.type, failure.message, failure.traceback
+            )
+        try:
+            return result.decode(ended.result)
+        except errors.InvalidPayload as error:
+            calls.loop.halt(f"{error}. It was recorded for the call at {site}: make the annotation accept it.")
+
+    def is_undisturbed(self, number: int) -> bool:
+        return number in self._waits and not self._waits[number].told
+
+    def told(self) -> list[int]:
+        return [number for number, wait in self._waits.items() if wait.told]
+
+    def on_ended(self, event: ev.ActivityEnded) -> None:
+        if wait := self._waits.pop(event.number, None):
+            del self._calls.open[event.number]
+            wait.end(event, cancelled=isinstance(event, ev.ActivityCancelled))

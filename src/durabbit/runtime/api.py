@@ -1,0 +1,156 @@
+"""The functions that workflow code calls, beside asyncio's own."""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass
+from datetime import datetime
+from random import Random
+from types import TracebackType
+from typing import Any, Self, TypeVar
+from uuid import UUID
+
+from durabbit.errors import WrongContext
+from durabbit.history import events as ev
+from durabbit.history import limits
+from durabbit.runtime.instance import current_instance
+from durabbit.runtime.scopes import Scope
+from durabbit.runtime.tasks import WorkflowTask
+from durabbit.values import identifier, reason_text
+
+T = TypeVar("T")
+
+
+class CancelScope:
+    """A block that can be cancelled as a whole, with the tasks that were created in it.
+
+    With `detached=True`, the cancellation of the scopes, timeouts and task groups around it stays outside.
+    """
+
+    def __init__(self, *, detached: bool = False) -> None:
+        self._scope = Scope(detached=detached)
+        self._cancel_called = False
+        self._task: WorkflowTask | None = None
+        self._raises_before = 0
+        self.cancelled_caught = False
+        """Whether the block ended by this scope's own cancellation."""
+
+    @property
+    def cancelled(self) -> bool:
+        return self._scope.cancelled
+
+    def cancel(self, reason: str | None = None) -> None:
+        self._cancel_called = True
+        self._scope.cancel(reason_text(reason))
+
+    def __enter__(self) -> Self:
+        task = current_instance("durabbit.CancelScope").loop.running_task
+        if task is None or self._task is not None:
+            raise WrongContext("a CancelScope can be entered only once, and only in a task")
+        self._task = task
+        task.enter(self._scope)
+        self._raises_before = task.strand.raises
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> bool:
+        task, scope = self._task, self._scope
+        assert task is not None
+        if task.strand.scope is not scope or task.done():
+            if isinstance(error, GeneratorExit) or current_instance("durabbit.CancelScope").journal.quiet:
+                return False
+            raise WrongContext(
+                "a CancelScope was left out of turn. Do not yield from a generator inside its block."
+            )
+        self.cancelled_caught = (
+            isinstance(error, asyncio.CancelledError)
+            and self._cancel_called
+            and not scope.cancelled_from_above
+            and not task.strand.raised_request_since(self._raises_before)
+        )
+        task.leave(scope)
+        return self.cancelled_caught
+
+
+def detached(call: Coroutine[Any, Any, T]) -> asyncio.Future[T]:
+    """Run a call to its end, whatever is cancelled around it. The place for cleanup."""
+    if not asyncio.iscoroutine(call):
+        raise TypeError(
+            f"detached takes a coroutine, or an activity or workflow call, not {type(call).__name__}. A task "
+            "or a gather already belongs to a scope: make it inside `with durabbit.CancelScope(detached=True):`."
+        )
+    try:
+        instance = current_instance("durabbit.detached")
+    except WrongContext:
+        call.close()
+        raise
+    task = instance.loop.spawn(call, Scope(detached=True).attach(instance.loop.current_scope))
+    task.detach(instance.calls.gate())
+    return task
+
+
+async def until(condition: Callable[[], object]) -> None:
+    """Wait until a condition on the workflow's own state is true."""
+    instance = current_instance("durabbit.until")
+    while not condition():
+        waiter = instance.loop.create_future()
+        instance.conditions[waiter] = condition
+        try:
+            await waiter
+        finally:
+            del instance.conditions[waiter]
+
+
+def now() -> datetime:
+    """The time of the current step, in UTC by the store's clock. The same on every replay."""
+    return current_instance("durabbit.now").journal.now
+
+
+def random() -> Random:
+    """This run's random numbers. The same on every replay, and not for secrets."""
+    instance = current_instance("durabbit.random")
+    instance.journal.check_writable()
+    return instance.random
+
+
+def uuid() -> UUID:
+    """A version 4 UUID from `random()`."""
+    current_instance("durabbit.uuid")
+    return UUID(int=random().getrandbits(128), version=4)
+
+
+def patched(name: str) -> bool:
+    """False for a run that passed this point before the call was added, and true for any other."""
+    instance, name = current_instance("durabbit.patched"), identifier(name, "a patch's name")
+    if name not in instance.patches:
+        if not instance.replaying:
+            instance.journal.record(ev.Patched(at=instance.journal.now, name=name))
+        instance.patches[name] = not instance.replaying
+    return instance.patches[name]
+
+
+@dataclass(frozen=True)
+class WorkflowInfo:
+    id: str
+    run_id: str
+    """Differs for each start, continuation and retry under one `id`."""
+    workflow: str
+    attempt: int
+    scheduled_at: datetime
+    """When the run was to begin."""
+    cancel_reason: str | None
+    should_continue_as_new: bool
+
+
+def workflow_info() -> WorkflowInfo:
+    instance = current_instance("durabbit.workflow_info")
+    started = instance.started
+    return WorkflowInfo(
+        id=started.id,
+        run_id=started.run_id,
+        workflow=started.workflow,
+        attempt=started.retried.attempt if started.retried else 1,
+        scheduled_at=started.not_before or started.at,
+        cancel_reason=instance.cancel.reason if instance.cancel else None,
+        should_continue_as_new=instance.journal.position >= limits.CONTINUE_AS_NEW_EVENTS,
+    )

@@ -1,0 +1,95 @@
+"""What activities, children and messages share: when one may begin, and what cancelling it means.
+
+| mode    | on cancel, the caller       | the work is |
+|---------|-----------------------------|-------------|
+| wait    | waits until the work ends   | told        |
+| request | resumes at once             | told        |
+| abandon | resumes at once             | not told    |
+"""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any
+
+from durabbit.errors import RunFull
+from durabbit.history import events as ev
+from durabbit.history import limits
+from durabbit.runtime.frames import Purpose
+from durabbit.runtime.loop import WorkflowLoop
+from durabbit.runtime.tasks import WorkflowFuture
+from durabbit.values import CancelMode
+
+
+class Calls:
+    def __init__(self, loop: WorkflowLoop) -> None:
+        self.loop = loop
+        self.journal = loop.journal
+        self.open: dict[int, ev.Call] = {}
+        """The calls whose task has not ended."""
+        self.winding_down = 0
+        """How many cancelled calls are being waited for."""
+        self._gates: list[asyncio.Future[None]] = []
+
+    def gate(self) -> asyncio.Future[None]:
+        """Opens once no cancelled work is left for cleanup to race."""
+        self._gates.append(gate := WorkflowFuture(self.loop))
+        return gate
+
+    def open_gates(self) -> None:
+        """Called when the loop is idle, by when a cancellation has reached all that it will."""
+        if self._gates and not self.winding_down:
+            gates, self._gates = self._gates, []
+            for gate in gates:
+                if not gate.done():
+                    gate.set_result(None)
+
+    async def admit(self) -> bool:
+        """Return when the running task may make a call, and say whether it is in a detached scope."""
+        task = self.loop.running_task
+        assert task is not None
+        sheltered = task.strand.scope.sheltered
+        if sheltered and not task.strand.must_raise:
+            await self.gate()
+        if task.strand.must_raise:
+            await self.loop.create_future()
+        if self.journal.position >= limits.MAX_EVENTS and not sheltered:
+            raise RunFull(
+                f"the run's history has reached its limit of {limits.MAX_EVENTS} events. "
+                "Continue as new when workflow_info().should_continue_as_new is true."
+            )
+        return sheltered
+
+
+class CallFuture(WorkflowFuture):
+    """The wait for a call, which resolves to the event that ends it."""
+
+    purpose = Purpose.CALL
+
+    def __init__(self, calls: Calls, mode: CancelMode, tell: Callable[[], None] | None) -> None:
+        super().__init__(calls.loop)
+        self._calls = calls
+        self._mode = mode
+        self._tell = tell
+        self.told = False
+        self._message: object = None
+
+    def cancel(self, msg: Any = None) -> bool:
+        if self.done() or self._tell is None:
+            return False
+        if not self.told:
+            self.told, self._message = True, msg
+            self._tell()
+            if self._mode is CancelMode.WAIT:
+                self._calls.winding_down += 1
+            else:
+                super().cancel(msg)
+        return True
+
+    def end(self, event: ev.Event, *, cancelled: bool = False) -> None:
+        if self.done():
+            return
+        self._calls.winding_down -= self.told
+        if cancelled:
+            super().cancel(self._message)
+        else:
+            self.set_result(event)

@@ -1,0 +1,190 @@
+"""Keeps a run's code and its history in step: replays what is recorded, and records what is new."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
+from itertools import zip_longest
+
+from durabbit.errors import NondeterminismError
+from durabbit.history import events as ev
+from durabbit.history.failures import Failure
+from durabbit.history.relatives import Relatives
+from durabbit.runtime.frames import Site
+from durabbit.runtime.instance import Instance, Program
+
+PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
+
+
+@dataclass
+class Progress:
+    """What one step adds to a history."""
+
+    events: list[ev.Event] = field(default_factory=list)
+    taken: int = 0
+    """How many of the arrivals it used."""
+    rejected: list[tuple[ev.UpdateRequested, Failure]] = field(default_factory=list)
+
+
+class Execution:
+    """After an exception from any method, the only use left is `instance.unload()`."""
+
+    def __init__(self, started: ev.RunStarted, program: Program) -> None:
+        self.started = started
+        self.instance = Instance(started, program)
+        self.relatives = Relatives()
+        self.relatives.observe(started)
+        self.length = 1
+        self.ending: ev.Ending | None = None
+        self._first_seen = max(started.at, started.not_before or started.at)
+        self._deadline = self._first_seen + timedelta(seconds=started.timeout) if started.timeout else None
+
+    @property
+    def entered(self) -> bool:
+        return self.instance.python is not None
+
+    @property
+    def due(self) -> datetime | None:
+        """When the run has something to do, even if nothing arrives."""
+        if not self.entered:
+            return self._first_seen
+        timer = self.instance.loop.timers.earliest()
+        return min(filter(None, (timer and timer[0], self._deadline)), default=None)
+
+    # Replay
+
+    def replay(self, events: Sequence[ev.Event]) -> Iterator[None]:
+        """Yields after each input, so that the caller can let other work run."""
+        instance = self.instance
+        quiet, instance.journal.quiet, instance.replaying = instance.journal.quiet, True, True
+        starts = [index for index, event in enumerate(events) if isinstance(event, ev.Input) and event.seen]
+        self._replay_span(None, events[: starts[0]] if starts else events)
+        for start, end in zip_longest(starts, starts[1:]):
+            fed = events[start]
+            assert isinstance(fed, ev.Input)
+            self._replay_span(fed, events[start + 1 : end])
+            yield
+        instance.journal.quiet, instance.replaying = quiet, False
+
+    def _replay_span(self, fed: ev.Input | None, recorded: Sequence[ev.Event]) -> None:
+        """One input, and the events between it and the next."""
+        instance = self.instance
+        instance.patches.update({event.name: True for event in recorded if isinstance(event, ev.Patched)})
+        entries = []
+        if fed is not None:
+            entries = instance.feed(fed, self.length)
+            self._count(fed)
+        commands = iter([entry for entry in entries if isinstance(entry[0], ev.Command)])
+        for event in recorded:
+            if isinstance(event, ev.Command) and not self._is_imposed(event):
+                command, site = next(commands, (None, instance.site))
+                if command is None or _identity(command) != _identity(event):
+                    raise self._mismatch(event, command, site)
+                if isinstance(event, ev.TimerStarted):
+                    instance.loop.timers.correct(event)
+            self._count(event)
+        if surplus := next(commands, None):
+            raise self._mismatch(None, *surplus)
+
+    def _is_imposed(self, event: ev.Command) -> bool:
+        """Whether the engine, not the code, ended the run."""
+        return isinstance(event, ev.RunTerminated | ev.RunTimedOut) or not self.entered
+
+    def _mismatch(self, recorded: ev.Event | None, made: ev.Event | None, site: Site | None) -> Exception:
+        message = (
+            f"the code of workflow {self.started.workflow!r} no longer matches the history of run "
+            f"{self.started.id!r}. At event {self.length}, the history has "
+            f"{_describe(recorded) if recorded else 'no further command'}, but the code "
+            f"{f'gave {_describe(made)}' if made else 'waits'} at {site}. "
+        )
+        if self.instance.python != PYTHON:
+            message += (
+                f"Python {self.instance.python} began this history and this is {PYTHON}, "
+                "and asyncio orders some work differently between versions. "
+            )
+        return NondeterminismError(
+            message + "Restore the earlier code, or put the change behind durabbit.patched(...)."
+        )
+
+    # Going on
+
+    def advance(
+        self, arrivals: Sequence[ev.Event], now: datetime, *, timers_until: datetime | None = None
+    ) -> Iterator[Progress]:
+        """Feed what has arrived, and the timers that are due by `timers_until`, in the order of their times.
+
+        Yields one growing `Progress`, after each input and at the end. It stops early at an ending.
+        """
+        progress = Progress()
+        if not self.entered:
+            self._enter(arrivals, now, timers_until or now, progress)
+        while self.ending is None:
+            arrival = arrivals[progress.taken] if progress.taken < len(arrivals) else None
+            due = self.due if self.entered else None
+            if due and timers_until and due <= (min(arrival.at, timers_until) if arrival else timers_until):
+                self._fire(due, now, progress)
+            elif arrival:
+                progress.taken += 1
+                self._take(arrival, now, progress)
+            else:
+                break
+            yield progress
+        yield progress
+
+    def _enter(self, arrivals: Sequence[ev.Event], now: datetime, until: datetime, progress: Progress) -> None:
+        # A cancel goes first, so that the function is entered in a cancelled scope and starts nothing.
+        cancels = [index for index, event in enumerate(arrivals) if isinstance(event, ev.CancelRequested)]
+        if cancels:
+            progress.taken = cancels[0] + 1
+            for arrival in arrivals[: progress.taken]:
+                self._take(arrival, now, progress)
+        cancel, not_before = self.instance.cancel, self.started.not_before
+        if cancel and not_before and cancel.at < not_before:
+            self._append(ev.RunCancelled(at=now, reason=cancel.reason), progress)
+        elif self._deadline and self._deadline <= until:
+            self._append(ev.RunTimedOut(at=now), progress)
+        elif not_before is None or not_before <= until:
+            self._feed(ev.RunEntered(at=now, python=PYTHON), now, progress)
+
+    def _fire(self, due: datetime, now: datetime, progress: Progress) -> None:
+        if due == self._deadline:
+            self._append(ev.RunTimedOut(at=now), progress)
+        elif timer := self.instance.loop.timers.earliest():
+            self._feed(ev.TimerFired(at=now, number=timer[1]), now, progress)
+
+    def _take(self, arrival: ev.Event, now: datetime, progress: Progress) -> None:
+        if isinstance(arrival, ev.UpdateRequested) and (objection := self.instance.objection(arrival)):
+            progress.rejected.append((arrival, objection))
+        elif isinstance(arrival, ev.Input):
+            self._feed(arrival, now, progress)
+        else:
+            self._append(arrival, progress)
+
+    def _feed(self, event: ev.Input, now: datetime, progress: Progress) -> None:
+        event.seen = now
+        position = self.length
+        self._append(event, progress)
+        for command, _ in self.instance.feed(event, position):
+            self._append(command, progress)
+
+    def _append(self, event: ev.Event, progress: Progress) -> None:
+        progress.events.append(event)
+        self._count(event)
+
+    def _count(self, event: ev.Event) -> None:
+        self.length += 1
+        self.relatives.observe(event)
+        if isinstance(event, ev.Ending):
+            self.ending = event
+
+
+def _identity(command: ev.Event) -> tuple[object, ...]:
+    """What must match. Arguments, durations and options may change under an open run."""
+    return type(command), getattr(command, "number", None), getattr(command, "name", None)
+
+
+def _describe(command: ev.Event) -> str:
+    if isinstance(command, ev.RunFailed):
+        return f"{command.kind} ({command.failure.type}: {command.failure.message})"
+    name, number = getattr(command, "name", None), getattr(command, "number", None)
+    return command.kind + (f" {name!r}" if name else "") + (f" (number {number})" if number else "")

@@ -1,0 +1,225 @@
+"""One run's code in memory: fed an input, it runs until it waits, and yields commands."""
+
+import asyncio
+import hashlib
+from collections.abc import Callable, Coroutine
+from contextvars import Context
+from dataclasses import dataclass
+from functools import cached_property
+from random import Random
+from types import FrameType
+from typing import Any
+
+from msgspec import Raw
+
+from durabbit.errors import Error, WrongContext
+from durabbit.history import events as ev
+from durabbit.history.failures import Failure, failure_of
+from durabbit.history.payloads import Signature
+from durabbit.runtime import frames
+from durabbit.runtime.activities import Activities
+from durabbit.runtime.calls import Calls
+from durabbit.runtime.frames import Site
+from durabbit.runtime.journal import Journal
+from durabbit.runtime.loop import WorkflowLoop
+from durabbit.runtime.mailbox import Mailbox
+from durabbit.runtime.other_runs import OtherRuns
+from durabbit.runtime.scopes import Scope
+from durabbit.runtime.tasks import WorkflowTask
+from durabbit.values import OnError
+
+
+@dataclass(frozen=True)
+class Program:
+    """A workflow's code, and the settings that it runs under."""
+
+    function: Callable[..., Coroutine[Any, Any, Any]]
+    signature: Signature
+    max_payload: int
+    on_error: OnError
+
+
+class ContinueAsNew(BaseException):
+    def __init__(self, continued: ev.RunContinued) -> None:
+        super().__init__("continue_as_new must be called by the workflow function, or a task that it awaits")
+        self.continued = continued
+
+
+class Instance:
+    def __init__(self, started: ev.RunStarted, program: Program) -> None:
+        self.started = started
+        self.program = program
+        self.journal = Journal(started)
+        # Updates run in the root scope. The function's is below it, and is cancelled when it returns.
+        root = Scope()
+        self._function_scope = Scope().attach(root)
+        self._seed = started.run_id
+        self.loop = WorkflowLoop(self.journal, root, self._function_scope, _digest(self._seed) >> 100, self)
+        self.calls = Calls(self.loop)
+        self.activities = Activities(self.calls)
+        self.other_runs = OtherRuns(self.calls)
+        self.mailbox = Mailbox(self.loop, program.max_payload)
+        self.conditions: dict[asyncio.Future[None], Callable[[], object]] = {}
+        self.patches: dict[str, bool] = {}
+        self.replaying = False
+        self.python: str | None = None
+        """The version that entered the function. None until then."""
+        self.cancel: ev.CancelRequested | None = None
+        self.ending: ev.Ending | None = None
+        self.error: BaseException | None = None
+        """What left the function."""
+        self._function: WorkflowTask | None = None
+        self._frame: FrameType | None = None
+
+    @cached_property
+    def random(self) -> Random:
+        return Random(_digest(self._seed))
+
+    def unique(self, number: int) -> str:
+        """Text that no other call of any run has, and that does not draw on the user's `random`."""
+        return f"{_digest(f'{self._seed}:{number}'):032x}"
+
+    @property
+    def returned(self) -> bool:
+        return self._function is not None and self._function.done()
+
+    @property
+    def site(self) -> Site | None:
+        """Where the function waits, or where it ended."""
+        if self._function and not self.returned:
+            return frames.waiting_site(self._function.coroutine)
+        return self._frame and frames.site_of(self._frame)
+
+    def feed(self, event: ev.Input, position: int) -> list[tuple[ev.Event, Site | None]]:
+        assert event.seen is not None
+        journal, loop = self.journal, self.loop
+        journal.now, journal.position = max(journal.now, event.seen), position
+        with loop:
+            self._apply(event)
+            while True:
+                loop.run_until_idle()
+                for on_idle in (self._check_conditions, self.calls.open_gates, self._close_when_drained):
+                    on_idle()
+                    if not loop.idle:
+                        break
+                else:
+                    break
+            if self.ending is None:
+                loop.timers.record_new()
+        return journal.take()
+
+    def query(self, name: str) -> Raw | Failure:
+        with self.loop:
+            return self.mailbox.query(name)
+
+    def objection(self, update: ev.UpdateRequested) -> Failure | None:
+        with self.loop:
+            return None if self.returned else self.mailbox.objection(update)
+
+    def unload(self) -> None:
+        """Unwind the code. Nothing that it asks for meanwhile is recorded."""
+        if self.loop.live_tasks:
+            self.loop.unwind()
+
+    def _apply(self, event: ev.Input) -> None:
+        match event:
+            case ev.ActivityEnded():
+                self.activities.on_ended(event)
+            case ev.RunEntered():
+                self.python = event.python
+                self._function = self.loop.spawn(self._call_function(), self._function_scope, Context())
+                self._function.add_done_callback(lambda _: self._function_scope.cancel())
+            case ev.TimerFired():
+                self.loop.fire_timer(event.number)
+            case ev.CancelRequested() if self.cancel is None:
+                self.cancel = event
+                self.loop.root.cancel(event.reason)
+                self._function_scope.cancel(event.reason)
+            case ev.Reply():
+                self.other_runs.on_reply(event)
+            case ev.SignalReceived():
+                self.mailbox.on_signal(event)
+            case ev.UpdateRequested() if self.returned:
+                self.mailbox.keep_for_successor(event)
+            case ev.UpdateRequested():
+                self.mailbox.on_update(event)
+            case ev.RunReset():
+                # The copied events needed the old seed. New ids must differ from the old run's.
+                self._seed = f"{self._seed}:{event.at.isoformat()}"
+                self.random.seed(_digest(self._seed))
+
+    async def _call_function(self) -> Raw | None:
+        program = self.program
+        try:
+            args, kwargs = program.signature.decode(self.started.args, self.started.kwargs)
+            coroutine = program.function(*args, **kwargs)
+            self._frame = getattr(coroutine, "cr_frame", None)
+            return program.signature.result.encode_within(await coroutine, program.max_payload)
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:
+            self.error = error.with_traceback(error.__traceback__ and error.__traceback__.tb_next)
+        if self._stalls_on(self.error):
+            self.loop.note_halt(
+                f'the workflow raised an exception, and its on_error is "stall":\n'
+                f"{failure_of(self.error).traceback or repr(self.error)}"
+            )
+        return None
+
+    def _stalls_on(self, error: BaseException) -> bool:
+        if self.replaying or (self.started.on_error or self.program.on_error) is not OnError.STALL:
+            return False
+        expected = (Error, ContinueAsNew, *([asyncio.CancelledError] if self.cancel else []))
+        return not all(isinstance(leaf, expected) for leaf in _leaves(error))
+
+    def _check_conditions(self) -> None:
+        """Wakes one waiter at a time, since it may make the next one's condition false again."""
+        for waiter, condition in self.conditions.items():
+            try:
+                if not waiter.done() and condition():
+                    waiter.set_result(None)
+                    return
+            except Exception as error:
+                waiter.set_exception(error)
+                return
+
+    def _close_when_drained(self) -> None:
+        if self.returned and not self.loop.live_tasks and not self.other_runs.busy and not self.ending:
+            self.loop.close_generators()
+            if not self.loop.live_tasks:
+                self.ending = self._ending()
+                self.journal.record(self.ending, self.site)
+
+    def _ending(self) -> ev.Ending:
+        assert self._function is not None
+        now = self.journal.now
+        if self.error is None:
+            return ev.RunCompleted(at=now, result=self._function.result())
+        leaves = _leaves(self.error)
+        if self.cancel and all(isinstance(leaf, asyncio.CancelledError | ContinueAsNew) for leaf in leaves):
+            return ev.RunCancelled(at=now, reason=self.cancel.reason)
+        if len(leaves) == 1 and isinstance(leaves[0], ContinueAsNew):
+            leaves[0].continued.at = now
+            return leaves[0].continued
+        return ev.RunFailed(at=now, failure=failure_of(self.error))
+
+
+def running_instance() -> Instance | None:
+    loop = asyncio._get_running_loop()
+    return loop.owner if isinstance(loop, WorkflowLoop) and isinstance(loop.owner, Instance) else None
+
+
+def current_instance(call: str) -> Instance:
+    if instance := running_instance():
+        return instance
+    raise WrongContext(f"{call} works only in workflow code. Start a workflow with client.start(...).")
+
+
+def _leaves(error: BaseException) -> list[BaseException]:
+    if isinstance(error, BaseExceptionGroup) and not isinstance(error, Error):
+        return [leaf for member in error.exceptions for leaf in _leaves(member)]
+    return [error]
+
+
+def _digest(text: str) -> int:
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=16).digest())

@@ -1,0 +1,42 @@
+"""Collects what a workflow's code asks for while it runs."""
+
+from datetime import datetime
+
+from durabbit.errors import WrongContext
+from durabbit.history import events as ev
+from durabbit.runtime.frames import Site
+
+
+class Journal:
+    def __init__(self, started: ev.RunStarted) -> None:
+        self.now: datetime = started.at
+        self.numbered = started.numbered
+        self.position = 0
+        """Where the input in hand stands in the history."""
+        self.quiet = False
+        """True while the code repeats what it has done before, or does what will not be kept."""
+        self.read_only = False
+        self.notices: dict[str, None] = {}
+        """Warnings for the worker to log."""
+        self._entries: list[tuple[ev.Event, Site | None]] = []
+
+    def next_number(self) -> int:
+        self.check_writable()
+        self.numbered += 1
+        return self.numbered
+
+    def record(self, event: ev.Event, site: Site | None = None) -> None:
+        self.check_writable()
+        self._entries.append((event, site))
+
+    def take(self) -> list[tuple[ev.Event, Site | None]]:
+        entries, self._entries = self._entries, []
+        return entries
+
+    def warn(self, notice: str) -> None:
+        if not self.quiet:
+            self.notices[notice] = None
+
+    def check_writable(self) -> None:
+        if self.read_only:
+            raise WrongContext("a query handler or an update's validator may only read the workflow's state")

@@ -1,0 +1,145 @@
+"""What reaches a workflow from outside: signals, queries and updates."""
+
+import asyncio
+import inspect
+from collections import defaultdict, deque
+from collections.abc import Callable
+from contextvars import Context
+from dataclasses import dataclass
+from typing import Any
+
+from msgspec import Raw
+
+from durabbit.errors import InvalidPayload, NotFound, UpdateRejected, suggest
+from durabbit.history import events as ev
+from durabbit.history.failures import Failure, failure_of
+from durabbit.history.payloads import Codec
+from durabbit.runtime.loop import Halted, WorkflowLoop
+from durabbit.runtime.tasks import Unloaded
+
+
+@dataclass(frozen=True)
+class UpdateHandler:
+    function: Callable[..., Any]
+    validate: Callable[..., object] | None
+    value: Codec[Any] | None
+    result: Codec[Any]
+
+    def arguments(self, raw: Raw) -> tuple[Any, ...]:
+        return () if self.value is None else (self.value.decode(raw),)
+
+
+class Mailbox:
+    def __init__(self, loop: WorkflowLoop, max_payload: int) -> None:
+        self._loop = loop
+        self._journal = loop.journal
+        self._max_payload = max_payload
+        self._signals: defaultdict[str, deque[tuple[int, ev.SignalReceived]]] = defaultdict(deque)
+        self._receivers: defaultdict[str, dict[asyncio.Future[None], None]] = defaultdict(dict)
+        self._late_updates: list[tuple[int, ev.UpdateRequested]] = []
+        self.queries: dict[str, tuple[Callable[[], object], Codec[Any]]] = {}
+        self.updates: dict[str, UpdateHandler] = {}
+
+    # Signals
+
+    @property
+    def unreceived(self) -> int:
+        return sum(map(len, self._signals.values()))
+
+    def leftovers(self) -> list[ev.Input]:
+        """What a continuation inherits, in the order of arrival."""
+        kept: list[tuple[int, ev.Input]] = [*self._late_updates]
+        for signals in self._signals.values():
+            kept.extend(signals)
+        return [event for _, event in sorted(kept, key=lambda entry: entry[0])]
+
+    def on_signal(self, event: ev.SignalReceived) -> None:
+        self._signals[event.name].append((self._journal.position, event))
+        for receiver in self._receivers[event.name]:
+            if not receiver.done():
+                receiver.set_result(None)
+
+    async def receive(self, name: str, codec: Codec[Any]) -> Any:
+        """A signal leaves the buffer only after the wait, so a cancelled wait consumes none."""
+        buffer, receivers = self._signals[name], self._receivers[name]
+        while True:
+            while buffer:
+                _, signal = buffer.popleft()
+                try:
+                    return codec.decode(signal.value)
+                except InvalidPayload as error:
+                    self._set_aside(signal, str(error))
+            receivers[arrival := self._loop.create_future()] = None
+            try:
+                await arrival
+            finally:
+                del receivers[arrival]
+
+    def _set_aside(self, signal: ev.SignalReceived, problem: str) -> None:
+        journal = self._journal
+        journal.record(ev.SignalSetAside(at=journal.now, name=signal.name, value=signal.value, problem=problem))
+        journal.warn(f"a signal was set aside, and stays in the history: {problem}")
+
+    # Queries
+
+    def query(self, name: str) -> Raw | Failure:
+        if name not in self.queries:
+            return refusal(NotFound, f"it has no handler for query {name!r}. {suggest(name, self.queries)}")
+        function, codec = self.queries[name]
+        try:
+            return codec.encode_within(self._read(function), self._max_payload)
+        except (Exception, Halted) as error:
+            return failure_of(error)
+
+    def _read(self, function: Callable[..., object], *args: object) -> object:
+        journal = self._journal
+        journal.read_only = True
+        try:
+            value = Context().run(function, *args)
+        finally:
+            journal.read_only = False
+        if inspect.iscoroutine(value):
+            value.close()
+            raise TypeError("a query handler or a validator cannot wait: make it a plain def")
+        return value
+
+    # Updates
+
+    def objection(self, event: ev.UpdateRequested) -> Failure | None:
+        """Why the update is rejected, if it is. Replay never asks, since only accepted ones are recorded."""
+        name = event.name
+        if (handler := self.updates.get(name)) is None:
+            return refusal(UpdateRejected, f"it has no handler for update {name!r}. {suggest(name, self.updates)}")
+        try:
+            arguments = handler.arguments(event.value)
+            if handler.validate and self._read(handler.validate, *arguments) is False:
+                return refusal(UpdateRejected, f"the validator of update {name!r} returned False")
+        except Exception as error:
+            return refusal(UpdateRejected, f"update {name!r} was rejected: {failure_of(error).message}")
+        return None
+
+    def keep_for_successor(self, event: ev.UpdateRequested) -> None:
+        self._late_updates.append((self._journal.position, event))
+
+    def on_update(self, event: ev.UpdateRequested) -> None:
+        if (handler := self.updates.get(event.name)) is None:
+            self._loop.note_halt(f"the history has update {event.name!r}, and the code no handler for it")
+        else:
+            self._loop.spawn(self._handle(handler, event), self._loop.root, Context())
+
+    async def _handle(self, handler: UpdateHandler, event: ev.UpdateRequested) -> None:
+        ended = ev.UpdateEnded(at=event.at, name=event.name, key=event.key)
+        try:
+            value = handler.function(*handler.arguments(event.value))
+            value = await value if inspect.isawaitable(value) else value
+            ended.result = handler.result.encode_within(value, self._max_payload)
+        except (Unloaded, Halted, KeyboardInterrupt):
+            raise
+        except BaseException as error:
+            ended.failure = failure_of(error)
+        ended.at = self._journal.now
+        self._journal.record(ended)
+
+
+def refusal(kind: type[Exception], message: str) -> Failure:
+    return Failure(kind.__name__, message)

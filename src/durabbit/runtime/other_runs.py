@@ -1,0 +1,118 @@
+"""A workflow's dealings with other runs: its children, and the signals and cancels that it sends."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from durabbit.errors import InvalidPayload
+from durabbit.history import events as ev
+from durabbit.history.outcomes import refusal_of, result_of
+from durabbit.history.payloads import Codec
+from durabbit.runtime.calls import CallFuture, Calls
+from durabbit.runtime.frames import Site
+from durabbit.values import CancelMode
+
+
+@dataclass(eq=False)
+class Child:
+    scheduled: ev.ChildScheduled
+    mode: CancelMode
+    site: Site
+    run_id: str | None = None
+    created: bool = True
+    end: ev.ChildClosed | ev.Refused | None = None
+    told: bool = False
+    starting: CallFuture | None = None
+    waits: list[CallFuture] = field(default_factory=list)
+
+
+class OtherRuns:
+    def __init__(self, calls: Calls) -> None:
+        self._calls = calls
+        self._journal = calls.journal
+        self._children: dict[int, Child] = {}
+        self._sends: dict[int, CallFuture] = {}
+
+    @property
+    def busy(self) -> bool:
+        """Whether a start or a message is under way, which the run must see through before it closes."""
+        return any(not isinstance(call, ev.ActivityScheduled) for call in self._calls.open.values())
+
+    def started_children(self) -> list[ev.ChildScheduled]:
+        return [child.scheduled for child in self._children.values() if child.run_id]
+
+    async def schedule(self, scheduled: ev.ChildScheduled, mode: CancelMode, site: Site) -> Child:
+        await self._calls.admit()
+        self._record(scheduled, site)
+        self._children[scheduled.number] = child = Child(scheduled, mode, site)
+        return child
+
+    async def until_started(self, child: Child) -> None:
+        child.starting = self._wait_for(child)
+        if isinstance(event := await child.starting, ev.Refused):
+            raise refusal_of(event.failure)
+
+    async def result(self, child: Child, codec: Codec[Any]) -> Any:
+        end = child.end or await self._wait_for(child)
+        if isinstance(end, ev.Refused):
+            raise refusal_of(end.failure)
+        raw = result_of(child.scheduled.id, end.outcome)
+        try:
+            return codec.decode(raw)
+        except InvalidPayload as error:
+            self._calls.loop.halt(f"{error}. It was recorded for the child started at {child.site}.")
+
+    async def send(self, message: ev.SignalSent | ev.CancelSent, site: Site) -> None:
+        await self._calls.admit()
+        self._record(message, site)
+        # A message cannot be called back, so its sender waits to learn what became of it.
+        self._sends[message.number] = wait = CallFuture(self._calls, CancelMode.WAIT, None)
+        if isinstance(reply := await wait, ev.Refused):
+            raise refusal_of(reply.failure)
+
+    def on_reply(self, event: ev.Reply) -> None:
+        if not isinstance(event, ev.ChildClosed):
+            self._calls.open.pop(event.number, None)
+        if wait := self._sends.pop(event.number, None):
+            wait.end(event)
+        elif child := self._children.get(event.number):
+            if isinstance(event, ev.ChildStarted):
+                self._on_started(child, event)
+            elif isinstance(event, ev.ChildClosed | ev.Refused):
+                self._on_closed(child, event)
+
+    def _record(self, call: ev.Call, site: Site) -> None:
+        call.at, call.number = self._journal.now, self._journal.next_number()
+        self._journal.record(call, site)
+        self._calls.open[call.number] = call
+
+    def _wait_for(self, child: Child) -> CallFuture:
+        child.waits = [wait for wait in child.waits if not wait.done()]
+        child.waits.append(wait := CallFuture(self._calls, child.mode, lambda: self._tell(child)))
+        return wait
+
+    def _tell(self, child: Child) -> None:
+        if not child.told and child.mode is not CancelMode.ABANDON:
+            child.told = True
+            if child.run_id is not None:
+                self._send_cancel(child)
+
+    def _send_cancel(self, child: Child) -> None:
+        scheduled, reason = child.scheduled, self._calls.loop.root.reason
+        cancel = ev.CancelSent(
+            at=scheduled.at, number=0, name=scheduled.name, id=scheduled.id, run_id=child.run_id, reason=reason
+        )
+        self._record(cancel, child.site)
+
+    def _on_started(self, child: Child, event: ev.ChildStarted) -> None:
+        child.run_id, child.created = event.run_id, event.created
+        if child.told:
+            self._send_cancel(child)
+        elif child.starting:
+            child.starting.end(event)
+
+    def _on_closed(self, child: Child, event: ev.ChildClosed | ev.Refused) -> None:
+        del self._children[event.number]
+        child.end = event
+        stopped = isinstance(event, ev.Refused) or isinstance(event.outcome, ev.RunCancelled)
+        for wait in child.waits:
+            wait.end(event, cancelled=wait.told and stopped)

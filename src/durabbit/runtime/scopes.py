@@ -1,0 +1,64 @@
+"""The tree of cancel scopes.
+
+A cancelled scope stays cancelled, and so does each scope below it, short of a detached one.
+A task is a member of the scope that it is in just now.
+"""
+
+from typing import Protocol
+
+
+class Member(Protocol):
+    number: int
+
+    @property
+    def awaits_tasks(self) -> bool: ...
+
+    def interrupt(self) -> None: ...
+
+
+class Scope:
+    def __init__(self, *, detached: bool = False) -> None:
+        self.detached = detached
+        self.sheltered = detached
+        """Whether this scope or one above it is detached."""
+        self.cancelled = False
+        self.reason: str | None = None
+        self.parent: Scope | None = None
+        self._children: dict[Scope, None] = {}
+        self._members: dict[Member, None] = {}
+
+    def attach(self, parent: "Scope") -> "Scope":
+        self.parent = parent
+        self.sheltered |= parent.sheltered
+        if self.cancelled_from_above and not self.cancelled:
+            self.cancelled, self.reason = True, parent.reason
+        return self
+
+    @property
+    def cancelled_from_above(self) -> bool:
+        return not self.detached and self.parent is not None and self.parent.cancelled
+
+    def add(self, member: Member) -> None:
+        self._members[member] = None
+        scope = self
+        while scope.parent and scope not in scope.parent._children:
+            scope.parent._children[scope] = None
+            scope = scope.parent
+
+    def remove(self, member: Member) -> None:
+        del self._members[member]
+        scope = self
+        while scope.parent and not scope._members and not scope._children:
+            del scope.parent._children[scope]
+            scope = scope.parent
+
+    def cancel(self, reason: str | None = None) -> None:
+        members: list[Member] = []
+        reached = [] if self.cancelled else [self]
+        for scope in reached:
+            scope.cancelled, scope.reason = True, reason
+            members.extend(scope._members)
+            reached.extend(child for child in scope._children if not child.detached and not child.cancelled)
+        # Tasks that await tasks go last, since `gather` would pass the cancellation on in its own order.
+        for member in sorted(members, key=lambda member: (member.awaits_tasks, member.number)):
+            member.interrupt()

@@ -1,0 +1,344 @@
+"""Real asyncio tasks whose cancellation the runtime decides.
+
+The rules:
+
+1. `cancel()` makes a *request*, which is pending until `CancelledError` is really raised in the task.
+2. While a request is pending, or the task's scope is cancelled, each future that the task awaits is
+   cancelled. The future decides what that means: an activity's may stay pending, and even succeed.
+3. A detached block puts a *strand* with its own requests in the task's place. Timeouts and task groups
+   inside hold that strand. Those outside hold the task, whose requests wait for the block to end.
+"""
+
+import asyncio
+import sys
+from asyncio.tasks import _enter_task, _leave_task
+from collections.abc import Coroutine, Generator
+from contextvars import Context
+from dataclasses import dataclass
+from typing import Any, NoReturn, Protocol, cast
+
+from durabbit.runtime import frames
+from durabbit.runtime.frames import Purpose, Requester
+from durabbit.runtime.journal import Journal
+from durabbit.runtime.scopes import Scope
+
+MAX_REFUSED_WAITS = 1000
+_MAX_UNWIND_THROWS = 100
+_never_unwound: list[object] = []
+
+
+class Unloaded(BaseException):
+    """Unwinds the code of a run that is dropped from memory."""
+
+
+class Host(Protocol):
+    """What a task needs of its loop."""
+
+    journal: Journal
+    running_task: "WorkflowTask | None"
+    live_tasks: "dict[WorkflowTask, None]"
+    reached: "list[asyncio.Future[Any]] | None"
+
+    def next_hash(self) -> int: ...
+
+    def halt(self, reason: str) -> NoReturn: ...
+
+    def note_halt(self, reason: str) -> None: ...
+
+
+class WorkflowFuture(asyncio.Future[Any]):
+    """Hashes by creation order, so that a set of futures iterates alike on every replay."""
+
+    purpose = Purpose.PLAIN
+    subject: object = None
+
+    def __init__(self, host: Host) -> None:
+        self._hash = host.next_hash()
+        super().__init__(loop=cast(asyncio.AbstractEventLoop, host))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+
+@dataclass(eq=False)
+class _Request:
+    owner: object
+    message: object
+    raised_at: int = 0
+
+
+class Strand:
+    """The cancellation state of a task, or of a detached block, for which it poses as the current task."""
+
+    def __init__(self, task: "WorkflowTask", scope: Scope, outer: "Strand | None") -> None:
+        self.task = task
+        self.scope = scope
+        self.outer = outer
+        self.requests: list[_Request] = []
+        self.raises = 0
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.task, name)
+
+    def cancel(self, msg: object = None) -> bool:
+        return self.request(frames.requester_of(sys._getframe(1)), msg)
+
+    def uncancel(self) -> int:
+        return self.withdraw(frames.requester_of(sys._getframe(1)))
+
+    def cancelling(self) -> int:
+        return len(self.requests) + self.scope.cancelled
+
+    def request(self, requester: Requester, message: object) -> bool:
+        if self.task.done():
+            return False
+        if requester.leaving_group:
+            # From 3.13, a failing group raises again the request that it swallowed, by uncancel and cancel.
+            if self.requests:
+                self.requests[-1].raised_at = 0
+        elif not self.task.is_leaving(requester.owner):
+            self.requests.append(_Request(requester.owner, message))
+            if self.task.strand is self:
+                self.task.interrupt()
+        return True
+
+    def withdraw(self, requester: Requester) -> int:
+        own = [request for request in self.requests if request.owner is requester.owner]
+        if not own and requester.owner is None:
+            own = self.requests
+        if own:
+            self.requests.remove(own[-1])
+        return self.cancelling()
+
+    @property
+    def pending(self) -> _Request | None:
+        return next((each for each in self.requests if not each.raised_at), None) if self.requests else None
+
+    @property
+    def must_raise(self) -> bool:
+        return self.scope.cancelled or self.pending is not None
+
+    @property
+    def message(self) -> object:
+        return request.message if (request := self.pending) else self.scope.reason
+
+    def mark_raised(self) -> None:
+        self.raises += 1
+        for request in self.requests:
+            request.raised_at = request.raised_at or self.raises
+
+    def raised_request_since(self, raises: int) -> bool:
+        return any(request.raised_at > raises for request in self.requests)
+
+
+class _Driver(Coroutine[Any, Any, Any]):
+    """Stands between the task and its coroutine, to see each future that is awaited."""
+
+    def __init__(self, task: "WorkflowTask", coroutine: Coroutine[Any, Any, Any]) -> None:
+        self._task = task
+        self._coroutine = coroutine
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._coroutine, name)
+
+    def send(self, value: None) -> Any:
+        return self._task.resume(None)
+
+    def throw(self, error: Any, *_: Any) -> Any:
+        return self._task.resume(error)
+
+    def close(self) -> None:
+        self._coroutine.close()
+
+    def __await__(self) -> Generator[Any, Any, Any]:
+        return self._coroutine.__await__()
+
+
+class WorkflowTask(asyncio.Task[Any]):
+    def __init__(
+        self,
+        host: Host,
+        coroutine: Coroutine[Any, Any, Any],
+        scope: Scope,
+        context: Context,
+        name: str | None = None,
+    ) -> None:
+        self.number = host.next_hash()
+        self.coroutine = coroutine
+        self.strand = self._own = Strand(self, scope, None)
+        self._host = host
+        self._run_context = context
+        self._refuses_cancel = False
+        self._started = False
+        self._waiter: asyncio.Future[Any] | None = None
+        self._holds: list[asyncio.Future[Any]] = []
+        self._held: tuple[asyncio.Future[Any] | None, BaseException | None] | None = None
+        self._told_group: object = None
+        self._refusals = 0
+        self._refusals_at = -1
+        loop = cast(asyncio.AbstractEventLoop, host)
+        name = name or f"Task-{self.number & 0xFFFFFFFF}"
+        super().__init__(_Driver(self, coroutine), loop=loop, name=name, context=context)
+        scope.add(self)
+        host.live_tasks[self] = None
+
+    def __hash__(self) -> int:
+        return self.number
+
+    # What asyncio and the user call
+
+    def cancel(self, msg: Any = None) -> bool:
+        if self._host.reached is not None:
+            self._host.reached.append(self)
+        return not self._refuses_cancel and self._own.request(frames.requester_of(sys._getframe(1)), msg)
+
+    def uncancel(self) -> int:
+        return self._own.withdraw(frames.requester_of(sys._getframe(1)))
+
+    def cancelling(self) -> int:
+        return self._own.cancelling()
+
+    # Scopes
+
+    def detach(self, gate: asyncio.Future[Any]) -> None:
+        """Make a new task refuse `cancel`, and start only once the gate opens."""
+        self._refuses_cancel = True
+        self._holds.append(gate)
+        self.strand = Strand(self, self._own.scope, self._own)
+
+    def enter(self, scope: Scope) -> None:
+        outer = self.strand.scope
+        scope.attach(outer).add(self)
+        outer.remove(self)
+        if scope.detached:
+            self._switch(Strand(self, scope, self.strand))
+        else:
+            self.strand.scope = scope
+
+    def leave(self, scope: Scope) -> None:
+        assert scope.parent is not None
+        scope.parent.add(self)
+        scope.remove(self)
+        if scope.detached:
+            assert self.strand.outer is not None
+            self._switch(self.strand.outer)
+        else:
+            self.strand.scope = scope.parent
+
+    def _switch(self, strand: Strand) -> None:
+        self._pose(self.strand, strand)
+        self.strand = strand
+
+    def _pose(self, old: Strand, new: Strand) -> None:
+        loop = self.get_loop()
+        _leave_task(loop, self if old is self._own else cast(Any, old))
+        _enter_task(loop, self if new is self._own else cast(Any, new))
+
+    # Delivering a cancellation
+
+    @property
+    def awaits_tasks(self) -> bool:
+        return not isinstance(self._waiter, WorkflowFuture)
+
+    def is_leaving(self, group: object) -> bool:
+        """Whether the task waits at this group's exit, where the group has no need to cancel it."""
+        return group is not None and getattr(self._waiter, "subject", None) is group
+
+    def interrupt(self) -> None:
+        waiter, strand = self._waiter, self.strand
+        if waiter is None or waiter.done():
+            return
+        if not isinstance(waiter, WorkflowFuture):
+            self._cancel_tasks(waiter)
+        elif strand.pending or self._scope_reaches(waiter):
+            waiter.cancel(strand.message)
+
+    def _scope_reaches(self, waiter: WorkflowFuture) -> bool:
+        if waiter.purpose is Purpose.GROUP_EXIT:
+            told, self._told_group = self._told_group, waiter.subject
+            return told is not waiter.subject
+        if isinstance(shielded := waiter.subject, WorkflowTask) and shielded.strand.scope.cancelled:
+            self._host.journal.warn(
+                f"asyncio.shield at {frames.waiting_site(self.coroutine)} does not protect a task that was "
+                "made inside a cancelled scope. Use durabbit.detached(...) for work that must finish."
+            )
+        return waiter.purpose is not Purpose.PATIENT
+
+    def _cancel_tasks(self, waiter: asyncio.Future[Any]) -> None:
+        """`gather` wakes at its first cancelled task, so note them all and stay asleep until they end."""
+        host = self._host
+        outer, host.reached = host.reached, self._holds
+        try:
+            waiter.cancel(self.strand.message)
+        finally:
+            host.reached = outer
+
+    # Running
+
+    def resume(self, error: BaseException | None) -> Any:
+        waiter, self._waiter = self._waiter, None
+        if self._holds or self._held:
+            self._held = self._held or (waiter, error)
+            while self._holds:
+                if not (hold := self._holds.pop()).done():
+                    return next(hold.__await__())
+            (waiter, error), self._held = self._held, None
+        strand = self.strand
+        if strand.must_raise and not isinstance(error, asyncio.CancelledError) and self._overrides(waiter):
+            error = asyncio.CancelledError(*([] if strand.message is None else [strand.message]))
+        if isinstance(error, asyncio.CancelledError):
+            strand.mark_raised()
+        self._waiter = awaited = self._step(error)
+        if self.strand.must_raise:
+            self._count_refusal()
+            self.interrupt()
+        return awaited
+
+    def _overrides(self, waiter: asyncio.Future[Any] | None) -> bool:
+        """Whether a cancellation that came after the wait had ended takes the place of its result."""
+        if waiter is None:
+            return self._started or self.strand.pending is not None
+        is_call = not isinstance(waiter, WorkflowFuture) or waiter.purpose is Purpose.CALL
+        return not is_call and self.strand.pending is not None
+
+    def _step(self, error: BaseException | None) -> Any:
+        host = self._host
+        self._started = True
+        host.running_task = self
+        if self.strand is not self._own:
+            self._pose(self._own, self.strand)
+        try:
+            return self.coroutine.send(None) if error is None else self.coroutine.throw(error)
+        except BaseException:
+            self.strand.scope.remove(self)
+            del host.live_tasks[self]
+            raise
+        finally:
+            host.running_task = error = None
+            if self.strand is not self._own:
+                self._pose(self.strand, self._own)
+
+    def _count_refusal(self) -> None:
+        position = self._host.journal.position
+        self._refusals = self._refusals + 1 if self._refusals_at == position else 1
+        self._refusals_at = position
+        if self._refusals > MAX_REFUSED_WAITS:
+            self._host.note_halt(
+                f"a loop at {frames.waiting_site(self.coroutine)} swallowed CancelledError "
+                f"{MAX_REFUSED_WAITS} times. A cancelled scope stays cancelled: let the error out."
+            )
+
+    def unwind(self) -> None:
+        """Raise `Unloaded` at each wait until the coroutine ends."""
+        loop = self.get_loop()
+        _enter_task(loop, self)
+        try:
+            for _ in range(_MAX_UNWIND_THROWS):
+                self._run_context.run(self._step, Unloaded())
+        except BaseException:
+            return
+        finally:
+            _leave_task(loop, self)
+        # It catches everything in a loop. Collecting it would run that loop outside the workflow.
+        _never_unwound.append(self)
+        del self._host.live_tasks[self]

@@ -1,0 +1,90 @@
+"""Callbacks that the loop runs soon, and the durable timers that run them later."""
+
+import heapq
+import math
+from collections.abc import Callable
+from contextvars import Context
+from datetime import UTC, datetime
+from typing import Any
+
+from durabbit.history import events as ev
+from durabbit.runtime.frames import Site
+from durabbit.runtime.journal import Journal
+
+_END_OF_TIME = datetime(9999, 1, 1, tzinfo=UTC).timestamp()
+
+
+class Callback:
+    __slots__ = ("args", "context", "function")
+
+    def __init__(self, function: Callable[..., object], args: tuple[Any, ...], context: Context) -> None:
+        self.function: Callable[..., object] | None = function
+        self.args = args
+        self.context = context
+
+    def cancel(self) -> None:
+        self.function = None
+
+    def cancelled(self) -> bool:
+        return self.function is None
+
+
+class Timer(Callback):
+    __slots__ = ("deadline", "number", "site", "timers")
+    deadline: float
+    number: int | None
+    site: Site | None
+    timers: "Timers"
+
+    def when(self) -> float:
+        return self.deadline
+
+    def cancel(self) -> None:
+        super().cancel()
+        self.timers.withdraw(self)
+
+
+class Timers:
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+        self._unrecorded: list[Timer] = []
+        self._running: dict[int, Timer] = {}
+        self._order: list[tuple[datetime, int]] = []
+
+    def add(self, timer: Timer) -> None:
+        if math.isnan(timer.deadline):
+            raise ValueError("a delay cannot be NaN")
+        if timer.deadline < _END_OF_TIME:
+            self._unrecorded.append(timer)
+
+    def record_new(self) -> None:
+        """Called when the loop is idle, so that a timer that is cancelled at once leaves no event."""
+        journal = self._journal
+        for timer in self._unrecorded:
+            if not timer.cancelled():
+                timer.number = journal.next_number()
+                self._running[timer.number] = timer
+                due = ev.moment(timer.deadline)
+                heapq.heappush(self._order, (due, timer.number))
+                journal.record(ev.TimerStarted(at=journal.now, number=timer.number, due=due), timer.site)
+        self._unrecorded.clear()
+
+    def correct(self, recorded: ev.TimerStarted) -> None:
+        """Keep the recorded deadline, whatever duration the code asks for today."""
+        if (timer := self._running.get(recorded.number)) and ev.moment(timer.deadline) != recorded.due:
+            timer.deadline = recorded.due.timestamp()
+            self._order = [(due, number) for due, number in self._order if number != recorded.number]
+            self._order.append((recorded.due, recorded.number))
+            heapq.heapify(self._order)
+
+    def withdraw(self, timer: Timer) -> None:
+        if timer.number is not None and self._running.pop(timer.number, None):
+            self._journal.record(ev.TimerCancelled(at=self._journal.now, number=timer.number), timer.site)
+
+    def fire(self, number: int) -> Timer | None:
+        return self._running.pop(number, None)
+
+    def earliest(self) -> tuple[datetime, int] | None:
+        while self._order and self._order[0][1] not in self._running:
+            heapq.heappop(self._order)
+        return self._order[0] if self._order else None
