@@ -134,11 +134,11 @@ class WorkerLost(Error):
     """What a retry policy sees for an attempt whose lease ended."""
 
 
-class AttemptTimedOut(Error, TimeoutError):
+class AttemptTimeout(Error, TimeoutError):
     """What a retry policy sees for an attempt that passed its `timeout`."""
 
 
-class HeartbeatTimedOut(Error, TimeoutError):
+class HeartbeatTimeout(Error, TimeoutError):
     """What a retry policy sees for an attempt that passed its `heartbeat_timeout`."""
 
 

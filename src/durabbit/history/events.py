@@ -122,6 +122,7 @@ class RunResumed(Note, kw_only=True):
 class RunReset(Input, kw_only=True):
     """The events before this one were copied from a closed run."""
 
+    run_id: str
     source: str
     reason: str | None = None
 
@@ -169,9 +170,7 @@ AnyOutcome: TypeAlias = RunCompleted | RunFailed | RunCancelled | RunTerminated 
 
 class RunContinued(Ending, kw_only=True):
     workflow: str
-    queue: str
-    args: list[Raw] = []
-    kwargs: dict[str, Raw] = {}
+    launch: "Launch"
 
 
 # Calls: activities, children and messages to other runs. Each has a number that is unique in its run.
@@ -306,10 +305,12 @@ class TimerStarted(Command, kw_only=True):
 
 class TimerFired(Input, kw_only=True):
     number: int
+    since: datetime
 
 
 class TimerCancelled(Command, kw_only=True):
     number: int
+    since: datetime
 
 
 # Messages from outside

@@ -6,7 +6,7 @@ from durabbit import errors
 from durabbit.history import events as ev
 from durabbit.history.failures import Failure
 
-_REFUSALS = (errors.NotFound, errors.RunClosed, errors.RunFull, errors.AlreadyStarted, errors.UpdateRejected)
+_REFUSALS = (errors.NondeterminismError, errors.NotFound, errors.RunClosed, errors.RunFull, errors.AlreadyStarted, errors.UpdateRejected)
 
 
 def result_of(id: str, outcome: ev.Event) -> Raw:
@@ -23,7 +23,7 @@ def result_of(id: str, outcome: ev.Event) -> Raw:
             raise errors.WorkflowTimedOut(id)
 
 
-def refusal_of(failure: Failure) -> errors.Error:
+def refusal_of(failure: Failure, prefix: str = "") -> errors.Error:
     """The error with which the engine, in another process, refused a call."""
     kind = next((cls for cls in _REFUSALS if cls.__name__ == failure.type), errors.Error)
-    return kind(failure.message)
+    return kind(prefix + failure.message)

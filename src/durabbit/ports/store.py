@@ -84,6 +84,7 @@ class NewTask(Struct, kw_only=True):
     due: float
     holder: str | None = None
     """Set to claim the task as it is made, with fence 1."""
+    cancelled: bool = False
     exposed: bool = False
     """Whether the cancellation of its run cancels it, with no step in between."""
     errand: bool = False
@@ -219,8 +220,8 @@ class Store(Protocol):
     async def start(self, runs: Sequence[NewRun]) -> list[bool]:
         """Make each run unless its id has a run of that generation or later. Ids may repeat."""
 
-    async def find(self, app: str, id: str) -> Run | None:
-        """The run of the latest generation."""
+    async def find(self, app: str, id: str, run_id: str | None = None) -> Run | None:
+        """The run of the latest generation, or the one with `run_id`."""
 
     async def runs(
         self,
@@ -245,6 +246,7 @@ class Store(Protocol):
     async def post(self, posts: Sequence[Post]) -> list[str]:
         """Say of each "posted", "duplicate", "full" or "closed", which covers a run that does not exist.
 
+        A key that is known makes a duplicate, even if the run is closed or full.
         The run becomes due by `due` unless it is held or stalled.
         """
 
@@ -274,7 +276,7 @@ class Store(Protocol):
     async def prune(self, app: str, before: float, limit: int) -> int:
         """Delete up to `limit` runs that closed before this time and have no task, and count them.
 
-        Also delete the earlier histories of up to `limit` runs that last restarted before it.
+        Also delete the earlier histories and old keys of up to `limit` runs that last restarted before it.
         """
 
     # Runs, from a worker

@@ -147,7 +147,7 @@ def workflow_info() -> WorkflowInfo:
     started = instance.started
     return WorkflowInfo(
         id=started.id,
-        run_id=started.run_id,
+        run_id=instance.run_id,
         workflow=started.workflow,
         attempt=started.retried.attempt if started.retried else 1,
         scheduled_at=started.not_before or started.at,

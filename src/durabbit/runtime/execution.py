@@ -150,7 +150,7 @@ class Execution:
         if due == self._deadline:
             self._append(ev.RunTimedOut(at=now), progress)
         elif timer := self.instance.loop.timers.earliest():
-            self._feed(ev.TimerFired(at=now, number=timer[1]), now, progress)
+            self._feed(self.instance.loop.timers.firing(timer[1], now), now, progress)
 
     def _take(self, arrival: ev.Event, now: datetime, progress: Progress) -> None:
         if isinstance(arrival, ev.UpdateRequested) and (objection := self.instance.objection(arrival)):

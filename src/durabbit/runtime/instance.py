@@ -53,8 +53,8 @@ class Instance:
         # Updates run in the root scope. The function's is below it, and is cancelled when it returns.
         root = Scope()
         self._function_scope = Scope().attach(root)
-        self._seed = started.run_id
-        self.loop = WorkflowLoop(self.journal, root, self._function_scope, _digest(self._seed) >> 100, self)
+        self.run_id = started.run_id
+        self.loop = WorkflowLoop(self.journal, root, self._function_scope, _digest(self.run_id) >> 100, self)
         self.calls = Calls(self.loop)
         self.activities = Activities(self.calls)
         self.other_runs = OtherRuns(self.calls)
@@ -73,11 +73,11 @@ class Instance:
 
     @cached_property
     def random(self) -> Random:
-        return Random(_digest(self._seed))
+        return Random(_digest(self.run_id))
 
     def unique(self, number: int) -> str:
         """Text that no other call of any run has, and that does not draw on the user's `random`."""
-        return f"{_digest(f'{self._seed}:{number}'):032x}"
+        return f"{_digest(f'{self.run_id}:{number}'):032x}"
 
     @property
     def returned(self) -> bool:
@@ -145,8 +145,8 @@ class Instance:
                 self.mailbox.on_update(event)
             case ev.RunReset():
                 # The copied events needed the old seed. New ids must differ from the old run's.
-                self._seed = f"{self._seed}:{event.at.isoformat()}"
-                self.random.seed(_digest(self._seed))
+                self.run_id = event.run_id
+                self.random.seed(_digest(self.run_id))
 
     async def _call_function(self) -> Raw | None:
         program = self.program

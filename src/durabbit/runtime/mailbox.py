@@ -22,11 +22,8 @@ from durabbit.runtime.tasks import Unloaded
 class UpdateHandler:
     function: Callable[..., Any]
     validate: Callable[..., object] | None
-    value: Codec[Any] | None
+    value: Codec[Any]
     result: Codec[Any]
-
-    def arguments(self, raw: Raw) -> tuple[Any, ...]:
-        return () if self.value is None else (self.value.decode(raw),)
 
 
 class Mailbox:
@@ -111,8 +108,8 @@ class Mailbox:
         if (handler := self.updates.get(name)) is None:
             return refusal(UpdateRejected, f"it has no handler for update {name!r}. {suggest(name, self.updates)}")
         try:
-            arguments = handler.arguments(event.value)
-            if handler.validate and self._read(handler.validate, *arguments) is False:
+            value = handler.value.decode(event.value)
+            if handler.validate and self._read(handler.validate, value) is False:
                 return refusal(UpdateRejected, f"the validator of update {name!r} returned False")
         except Exception as error:
             return refusal(UpdateRejected, f"update {name!r} was rejected: {failure_of(error).message}")
@@ -130,7 +127,7 @@ class Mailbox:
     async def _handle(self, handler: UpdateHandler, event: ev.UpdateRequested) -> None:
         ended = ev.UpdateEnded(at=event.at, name=event.name, key=event.key)
         try:
-            value = handler.function(*handler.arguments(event.value))
+            value = handler.function(handler.value.decode(event.value))
             value = await value if inspect.isawaitable(value) else value
             ended.result = handler.result.encode_within(value, self._max_payload)
         except (Unloaded, Halted, KeyboardInterrupt):

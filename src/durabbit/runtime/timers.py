@@ -30,9 +30,10 @@ class Callback:
 
 
 class Timer(Callback):
-    __slots__ = ("deadline", "number", "site", "timers")
+    __slots__ = ("deadline", "number", "since", "site", "timers")
     deadline: float
     number: int | None
+    since: datetime
     site: Site | None
     timers: "Timers"
 
@@ -62,7 +63,7 @@ class Timers:
         journal = self._journal
         for timer in self._unrecorded:
             if not timer.cancelled():
-                timer.number = journal.next_number()
+                timer.number, timer.since = journal.next_number(), journal.now
                 self._running[timer.number] = timer
                 due = ev.moment(timer.deadline)
                 heapq.heappush(self._order, (due, timer.number))
@@ -79,10 +80,14 @@ class Timers:
 
     def withdraw(self, timer: Timer) -> None:
         if timer.number is not None and self._running.pop(timer.number, None):
-            self._journal.record(ev.TimerCancelled(at=self._journal.now, number=timer.number), timer.site)
+            cancelled = ev.TimerCancelled(at=self._journal.now, number=timer.number, since=timer.since)
+            self._journal.record(cancelled, timer.site)
 
     def fire(self, number: int) -> Timer | None:
         return self._running.pop(number, None)
+
+    def firing(self, number: int, now: datetime) -> ev.TimerFired:
+        return ev.TimerFired(at=now, number=number, since=self._running[number].since)
 
     def earliest(self) -> tuple[datetime, int] | None:
         while self._order and self._order[0][1] not in self._running:

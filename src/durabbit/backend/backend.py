@@ -1,0 +1,141 @@
+"""One process's connection to the store and the transport."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
+from datetime import datetime
+from typing import Protocol
+
+from msgspec import Raw
+
+from durabbit.backend import messages, tickets
+from durabbit.backend.background import Background
+from durabbit.backend.batcher import Batcher
+from durabbit.backend.clock import Clock
+from durabbit.backend.messages import Answer, Closed, Direct, Queued, Tell, Wake, Work
+from durabbit.backend.outage import Persistence
+from durabbit.backend.outbox import Outbox
+from durabbit.errors import ConfigurationError, Unavailable
+from durabbit.history import events as ev
+from durabbit.ports import registry
+from durabbit.ports.store import Changed, Loaded, NewRun, Post, Store
+from durabbit.ports.transport import Transport, Wiring
+from durabbit.telemetry.logs import log
+
+_CLOCK_CHECK_SECONDS = 10
+_FLUSH_SECONDS = 2
+_MAX_OUTCOME_IN_MESSAGE = 4096
+
+
+class LocalWorker(Protocol):
+    """A worker on the same backend, which needs no message to hear of a run."""
+
+    def serves(self, route: str) -> bool: ...
+
+    def adopt(self, new: NewRun, started: ev.RunStarted) -> None:
+        """Take the first step of a run that was stored with this process as its holder."""
+
+    def receive(self, hint: Queued | Tell) -> None: ...
+
+
+class Backend:
+    def __init__(self, app: str, store: Store, broker: str, clock: Clock) -> None:
+        self.app = app
+        self.store = store
+        self.clock = clock
+        self.transport: Transport = registry.transport_for(broker, Wiring(app, self._on_message, self._peers))
+        self.identity = ""
+        self.background = Background()
+        self.persist = Persistence()
+        self.worker: LocalWorker | None = None
+        self.on_news: Callable[[Closed | Answer], None] = lambda news: None
+        self.start: Batcher[NewRun, bool] = Batcher(
+            self.background, store.start, size=lambda new: sum(map(len, new.events))
+        )
+        self.post: Batcher[Post, str] = Batcher(
+            self.background, store.post, key=lambda post: post.run_id, size=lambda post: len(post.body)
+        )
+        self.load: Batcher[tuple[str, int], Loaded | None] = Batcher(self.background, store.load)
+
+    @asynccontextmanager
+    async def opened(self, *, wait: bool) -> AsyncIterator[None]:
+        """With `wait`, a store that is away is waited for. Without, it raises `Unavailable`."""
+        async with AsyncExitStack() as stack:
+            stack.push_async_callback(self.store.close)
+            self.identity = await (self.persist(self.store.open) if wait else self.store.open())
+            self.clock.observe(await (self.persist(self.store.now) if wait else self.store.now()))
+            self.outbox = Outbox(self.transport, self.identity, self._on_hint)
+            stack.push_async_callback(self.transport.close)
+            await self.transport.open()
+            stack.push_async_callback(self.outbox.senders.cancel)
+            stack.push_async_callback(self.outbox.senders.drain, _FLUSH_SECONDS)
+            stack.push_async_callback(self.background.cancel)
+            self.background.spawn(self._keep_time())
+            yield
+
+    @property
+    def address(self) -> str:
+        return self.transport.address
+
+    def now(self) -> datetime:
+        return ev.moment(self.clock.now())
+
+    def after_grace(self) -> float:
+        """When the sweeper should take work for which a message goes out now."""
+        return self.clock.now() + self.transport.grace
+
+    def dispatch(self, hint: Queued, trace: ev.Carrier | None = None) -> None:
+        """Pass a run's business to this process's worker if it can take it, else to the queue."""
+        if self.worker and self.worker.serves(hint.route):
+            self.worker.receive(hint)
+        else:
+            self.outbox.publish(hint, trace)
+
+    def wake(self, run_id: str, route: str, trace: ev.Carrier | None = None) -> None:
+        self.dispatch(Wake(run_id, route), trace)
+
+    def tell_cancelled(
+        self, changed: Changed, home: str | None, reason: str | None, trace: ev.Carrier | None
+    ) -> None:
+        """Tell the holders of cancelled tasks. Those that nobody holds are ended by a worker of `home`."""
+        for task_id, holder in changed.cancelled:
+            if holder:
+                self.outbox.send(holder, Tell(task_id, reason, trace), trace)
+            elif home:
+                self.dispatch(Work(task_id, home), trace)
+
+    def tell_closed(self, changed: Changed, run_id: str, outcome: bytes) -> None:
+        news = Closed(run_id, Raw(outcome)) if len(outcome) <= _MAX_OUTCOME_IN_MESSAGE else Closed(run_id)
+        for watcher in changed.watchers:
+            self.outbox.send(watcher, news)
+
+    async def served_routes(self) -> set[str]:
+        peers = await self.store.workers(self.app)
+        return {route for peer in peers for route in tickets.read_worker(peer.info).routes}
+
+    async def _peers(self) -> list[str]:
+        return [peer.address for peer in await self.store.workers(self.app)]
+
+    async def _keep_time(self) -> None:
+        while True:
+            await asyncio.sleep(_CLOCK_CHECK_SECONDS)
+            try:
+                self.clock.observe(await self.store.now())
+            except Unavailable:
+                continue  # Whoever needs the store reports that.
+
+    def _on_message(self, body: bytes) -> None:
+        try:
+            hints = messages.unpack(self.identity, body)
+        except ConfigurationError as error:
+            log.error("a message to this process was dropped: %s", error)
+            return
+        for hint in hints:
+            if isinstance(hint, Direct):
+                self._on_hint(hint)
+
+    def _on_hint(self, hint: Direct) -> None:
+        if not isinstance(hint, Tell):
+            self.on_news(hint)
+        elif self.worker:
+            self.worker.receive(hint)

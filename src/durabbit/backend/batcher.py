@@ -1,0 +1,82 @@
+"""Group commit: whatever becomes ready while one batch is under way goes into the next, with no lingering."""
+
+import asyncio
+from collections import deque
+from collections.abc import Awaitable, Callable, Hashable, Sequence
+from typing import Generic, TypeVar
+
+from durabbit.backend.background import Background
+from durabbit.errors import Unavailable
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+MAX_ITEMS = 500
+MAX_BYTES = 16 * 2**20
+
+
+class Batcher(Generic[T, R]):
+    """Items with one `key` go into separate batches, in order. `size` is an item's weight in bytes."""
+
+    def __init__(
+        self,
+        background: Background,
+        perform: Callable[[list[T]], Awaitable[Sequence[R]]],
+        *,
+        key: Callable[[T], Hashable] = id,
+        size: Callable[[T], int] = lambda item: 0,
+    ) -> None:
+        self._background = background
+        self._perform = perform
+        self._key = key
+        self._size = size
+        self._waiting: dict[Hashable, deque[tuple[T, asyncio.Future[R]]]] = {}
+        self._running = False
+
+    def __call__(self, item: T) -> asyncio.Future[R]:
+        future: asyncio.Future[R] = asyncio.get_running_loop().create_future()
+        self._waiting.setdefault(self._key(item), deque()).append((item, future))
+        if not self._running:
+            self._running = True
+            self._background.spawn(self._run())
+        return future
+
+    async def _run(self) -> None:
+        batch: list[tuple[T, asyncio.Future[R]]] = []
+        try:
+            while self._waiting:
+                await self._flush(batch := self._next_batch())
+        finally:
+            self._running = False
+            for _, future in [*batch, *(entry for queue in self._waiting.values() for entry in queue)]:
+                if not future.done():
+                    future.set_exception(Unavailable("the client or worker has been closed"))
+            self._waiting.clear()
+
+    def _next_batch(self) -> list[tuple[T, asyncio.Future[R]]]:
+        batch, keys, size = [], [], 0
+        for key, queue in self._waiting.items():
+            keys.append(key)
+            batch.append(queue.popleft())
+            size += self._size(batch[-1][0])
+            if len(batch) == MAX_ITEMS or size > MAX_BYTES:
+                break
+        for key in keys:
+            if queue := self._waiting.pop(key):
+                self._waiting[key] = queue
+        return batch
+
+    async def _flush(self, batch: list[tuple[T, asyncio.Future[R]]]) -> None:
+        try:
+            results = await self._perform([item for item, _ in batch])
+        except Exception as error:
+            if len(batch) > 1 and not isinstance(error, Unavailable):
+                for entry in batch:  # One bad item must not fail those that travel with it.
+                    await self._flush([entry])
+            for _, future in batch:
+                if not future.done():
+                    future.set_exception(error)
+        else:
+            for (_, future), result in zip(batch, results, strict=True):
+                if not future.done():
+                    future.set_result(result)

@@ -1,0 +1,135 @@
+"""Starts a run, for a client or a parent, and decides what an id that is taken means."""
+
+import os
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
+
+from opentelemetry.trace import SpanKind
+
+from durabbit.backend import routes, steering
+from durabbit.backend.backend import Backend
+from durabbit.errors import AlreadyStarted, RunClosed
+from durabbit.history import events as ev
+from durabbit.history import limits
+from durabbit.ports.store import NewRun, Run
+from durabbit.telemetry import names, spans
+from durabbit.values import IfClosed, IfRunning, Status
+
+STEP_LEASE = 10.0
+
+
+def new_run_id(at: datetime, unique: str | None = None) -> str:
+    """Sorts by time, which keeps indexes compact and lists in order."""
+    return f"{int(at.timestamp() * 1e6):014x}{(unique or os.urandom(9).hex())[:18]}"
+
+
+def first_event(id: str, run_id: str, workflow: str, launch: ev.Launch, now: datetime) -> ev.RunStarted:
+    return ev.RunStarted(
+        at=now,
+        format=ev.FORMAT,
+        id=id,
+        run_id=run_id,
+        workflow=workflow,
+        queue=launch.queue,
+        args=launch.args,
+        kwargs=launch.kwargs,
+        not_before=now + timedelta(seconds=launch.delay) if launch.delay else None,
+        timeout=launch.timeout,
+        on_error=launch.on_error,
+        retry=launch.retry,
+    )
+
+
+@dataclass
+class Start:
+    """One call's wish to start a run."""
+
+    started: ev.RunStarted
+    launch: ev.Launch
+    watch: bool = False
+    signal: ev.SignalReceived | None = None
+    signal_key: str | None = None
+    joined: Run | None = field(default=None, init=False)
+    """The run that had the id, if this call made none."""
+
+
+async def start(backend: Backend, wish: Start, parent: ev.Carrier | None) -> None:
+    """Safe to repeat: wishes with one `run_id` make one run."""
+    started = wish.started
+    attributes = {names.ID: started.id, names.WORKFLOW: started.workflow, names.DESTINATION: started.queue}
+    span = spans.begin(f"start {started.workflow}", parent, attributes, kind=SpanKind.PRODUCER)
+    started.trace = spans.carrier_of(span)
+    try:
+        generation: int | None = 1
+        while generation and not await _insert(backend, wish, generation):
+            generation = await _give_way(backend, wish)
+    finally:
+        spans.end(span, "joined" if wish.joined else None)
+
+
+async def _give_way(backend: Backend, wish: Start) -> int | None:
+    """Deal with the run that has the id. Returns the generation to try next, or None if nothing is to start."""
+    started, launch = wish.started, wish.launch
+    if started.parent and await backend.store.find(backend.app, started.id, started.run_id):
+        return None
+    taken = await backend.store.find(backend.app, started.id)
+    if taken is None:  # It has just been deleted.
+        return 1
+    started.replaces = None
+    if taken.outcome is None and launch.if_running is IfRunning.REPLACE:
+        await steering.cancel(backend, taken, "replaced by a new run", started.trace)
+        started.replaces = taken.run_id
+    elif _joins(taken, launch):
+        try:
+            if wish.signal:
+                await steering.post(backend, taken, wish.signal, wish.signal_key)
+        except RunClosed:
+            if taken.outcome is None:  # It has just closed, so `if_closed` must decide.
+                return taken.generation
+            if launch.if_closed is IfClosed.JOIN:
+                raise
+            # The signal needs a run that can receive it, so the default does not join a completed one.
+        else:
+            wish.joined = taken
+            return None
+    return taken.generation + 1
+
+
+def _joins(taken: Run, launch: ev.Launch) -> bool:
+    is_open = taken.outcome is None
+    option, rule = ("if_running", launch.if_running) if is_open else ("if_closed", launch.if_closed)
+    if rule == "fail":
+        raise AlreadyStarted(
+            f'the id {taken.id!r} belongs to a run that is {taken.status}, and {option} is "fail". '
+            "Choose another id."
+        )
+    return rule == "join" or (rule is IfClosed.RESTART_IF_UNSUCCESSFUL and taken.status == Status.COMPLETED)
+
+
+async def _insert(backend: Backend, wish: Start, generation: int) -> bool:
+    started = wish.started
+    route = routes.route(backend.app, started.queue, routes.RUNS, started.workflow)
+    new = NewRun(
+        run_id=started.run_id,
+        app=backend.app,
+        id=started.id,
+        generation=generation,
+        workflow=started.workflow,
+        route=route,
+        events=[ev.encode(started)],
+        due=backend.after_grace(),
+        room=limits.MAX_UNRECEIVED_SIGNALS,
+        labels=wish.launch.labels,
+        inbox=[(ev.encode(wish.signal), wish.signal_key)] if wish.signal else [],
+        watcher=backend.address if wish.watch else None,
+    )
+    worker = backend.worker
+    if worker and worker.serves(route) and not (new.inbox or started.replaces):
+        new.holder, new.due = backend.address, backend.clock.now() + STEP_LEASE
+    if not await backend.start(new):
+        return False
+    if worker and new.holder:
+        worker.adopt(new, started)
+    else:
+        backend.wake(new.run_id, route, started.trace)
+    return True

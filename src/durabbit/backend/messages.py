@@ -1,0 +1,106 @@
+"""What travels over a transport: envelopes of short hints that name rows in the store.
+
+Fields and kinds of hint may be added. Any other change needs a new `VERSION`.
+"""
+
+from typing import TypeAlias
+
+import msgspec
+from msgspec import Raw, Struct
+
+from durabbit.errors import ConfigurationError
+from durabbit.history.events import NULL, Carrier
+from durabbit.history.failures import Failure
+
+VERSION = 1
+
+
+class _Hint(Struct, tag_field="kind", omit_defaults=True):
+    pass
+
+
+class Wake(_Hint, tag="wake"):
+    """A run has something in its inbox, or is new."""
+
+    run_id: str
+    route: str
+
+
+class Work(_Hint, tag="task"):
+    """A task can be claimed."""
+
+    task_id: str
+    route: str
+
+
+class Ask(_Hint, tag="query"):
+    run_id: str
+    route: str
+    name: str
+    reply_to: str
+    ticket: str
+
+
+class Tell(_Hint, tag="cancel"):
+    """To the holder of a task: it has been cancelled."""
+
+    task_id: str
+    reason: str | None = None
+    trace: Carrier | None = None
+
+
+class Closed(_Hint, tag="closed"):
+    """To a watcher. An outcome that is too large to send is null, and is read from the store."""
+
+    run_id: str
+    outcome: Raw = NULL
+
+
+class Answer(_Hint, tag="answer"):
+    """To the sender of a query or an update."""
+
+    ticket: str
+    value: Raw = NULL
+    failure: Failure | None = None
+    refused: bool = False
+    """Whether the failure is the engine's, and not the handler's."""
+
+
+Queued: TypeAlias = Wake | Work | Ask
+Direct: TypeAlias = Tell | Closed | Answer
+Hint: TypeAlias = Queued | Direct
+
+
+class _Header(Struct):
+    version: int
+    store: str
+
+
+class _Envelope(_Header):
+    hints: list[Hint]
+
+
+_decode = msgspec.json.Decoder(_Envelope).decode
+
+
+def pack(store: str, hints: list[Hint]) -> bytes:
+    return msgspec.json.encode(_Envelope(VERSION, store, hints))
+
+
+def unpack(store: str, body: bytes) -> list[Hint]:
+    try:
+        envelope = _decode(body)
+    except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
+        raise ConfigurationError(
+            f"it cannot be decoded ({error}). If a newer durabbit sent it, upgrade this process"
+        ) from None
+    if envelope.version > VERSION:
+        raise ConfigurationError(
+            f"it has version {envelope.version}, and this durabbit reads up to {VERSION}. Upgrade this process"
+        )
+    if envelope.store != store:
+        raise ConfigurationError(
+            f"its sender uses another store ({envelope.store[:40]!r}) than this process ({store!r}). "
+            "Set all of the app's clients and workers to one store, or give the apps different names"
+        )
+    return envelope.hints

@@ -1,0 +1,110 @@
+"""Changes to a run from outside its code. Each is committed first, and only then told to anyone."""
+
+from msgspec import Raw
+
+from durabbit.backend import tickets
+from durabbit.backend.backend import Backend
+from durabbit.backend.messages import Work
+from durabbit.errors import NotFound, RunClosed, RunFull
+from durabbit.history import events as ev
+from durabbit.history import limits
+from durabbit.ports.store import NewTask, Post, Run
+from durabbit.telemetry import names, spans
+
+
+async def locate(backend: Backend, id: str, run_id: str | None) -> Run:
+    """The run with this run id, or else the latest with this id."""
+    run = await backend.store.find(backend.app, id, run_id)
+    if run is None:
+        raise NotFound(f"app {backend.app!r} has no run with the id {id!r}")
+    return run
+
+
+async def history(backend: Backend, run: Run) -> list[ev.Event]:
+    """The run's events, followed by those that have arrived and that no step has taken."""
+    loaded = await backend.load((run.run_id, 0))
+    if loaded is None:
+        raise NotFound(f"run {run.id!r} has been deleted")
+    return [ev.decode(body) for body in (*loaded.events, *loaded.inbox)]
+
+
+async def post(backend: Backend, run: Run, event: ev.Event, key: str | None = None) -> bool:
+    """False if the run has had a post with this key."""
+    bounded = isinstance(event, ev.SignalReceived | ev.UpdateRequested)
+    match await backend.post(Post(run.run_id, ev.encode(event), backend.after_grace(), key, bounded)):
+        case "posted":
+            backend.wake(run.run_id, run.route, getattr(event, "trace", None))
+            return True
+        case "closed":
+            raise RunClosed(f"run {run.id!r} has ended, so it takes no more messages")
+        case "full":
+            raise RunFull(
+                f"run {run.id!r} has reached its limit of {limits.MAX_UNRECEIVED_SIGNALS} unreceived signals "
+                f"or {limits.MAX_EVENTS} events, so this message was not stored. Send it again once the "
+                "workflow has received some, or has continued as new."
+            )
+    return False
+
+
+def signal_key(name: str, key: str | None) -> str | None:
+    return None if key is None else f"signal/{name}/{key}"
+
+
+async def signal(
+    backend: Backend, run: Run, name: str, value: Raw, key: str | None, parent: ev.Carrier | None
+) -> None:
+    span = spans.begin(f"signal {name}", parent, {names.ID: run.id})
+    event = ev.SignalReceived(at=backend.now(), name=name, value=value, trace=spans.carrier_of(span))
+    try:
+        await post(backend, run, event, signal_key(name, key))
+    finally:
+        spans.end(span)
+
+
+async def cancel(backend: Backend, run: Run, reason: str | None, parent: ev.Carrier | None) -> None:
+    if run.outcome is not None or run.cancel is not None:
+        return
+    span = spans.begin(f"cancel {run.workflow}", parent, {names.ID: run.id, names.REASON: reason})
+    event = ev.CancelRequested(at=backend.now(), reason=reason, trace=spans.carrier_of(span))
+    try:
+        changed = await backend.store.request_cancel(run.run_id, ev.encode(event), backend.after_grace())
+    finally:
+        spans.end(span)
+    if changed:
+        backend.tell_cancelled(changed, None, reason, event.trace)
+        backend.wake(run.run_id, run.route, event.trace)
+
+
+async def terminate(backend: Backend, run: Run, reason: str | None, parent: ev.Carrier | None) -> None:
+    span = spans.begin(f"terminate {run.workflow}", parent, {names.ID: run.id, names.REASON: reason})
+    event, trace = ev.RunTerminated(at=backend.now(), reason=reason), spans.carrier_of(span)
+    ticket = tickets.Ticket(
+        version=tickets.VERSION, id=run.id, home=run.route, issued=backend.clock.now(), job=tickets.WindUp()
+    )
+    errand = NewTask(
+        id=tickets.task_id(run.run_id, "terminated"),
+        route=run.route,
+        body=ev.encode(ticket),
+        due=backend.after_grace(),
+        errand=True,
+    )
+    try:
+        changed = await backend.store.terminate(run.run_id, event.status, outcome := ev.encode(event), errand)
+    finally:
+        spans.end(span)
+    if changed:
+        backend.tell_cancelled(changed, None, reason or "terminated", trace)
+        backend.tell_closed(changed, run.run_id, outcome)
+        backend.dispatch(Work(errand.id, run.route), trace)
+
+
+async def set_paused(backend: Backend, run: Run, paused: bool) -> None:
+    event = (ev.RunPaused if paused else ev.RunResumed)(at=backend.now())
+    if not await backend.store.set_paused(run.run_id, paused, ev.encode(event)):
+        if (await locate(backend, run.id, run.run_id)).outcome is not None:
+            raise RunClosed(f"run {run.id!r} has ended, so it cannot be {'paused' if paused else 'resumed'}")
+    elif not paused:
+        backend.wake(run.run_id, run.route)
+        for task in await backend.store.tasks(run.run_id):
+            if task.holder is None:
+                backend.outbox.publish(Work(task.id, task.route))

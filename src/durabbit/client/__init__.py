@@ -1,0 +1,1 @@
+"""Starts, steers and reads runs from outside."""

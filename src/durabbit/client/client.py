@@ -1,0 +1,141 @@
+"""The client: starts runs and finds them."""
+
+import uuid
+from collections.abc import AsyncIterator, Mapping, Sequence
+from typing import Any, ParamSpec, TypeVar, overload
+
+from durabbit.backend import launching, routes, steering
+from durabbit.backend.backend import Backend
+from durabbit.client import description
+from durabbit.client.description import RunInfo
+from durabbit.client.run import Run
+from durabbit.client.waiting import Waiting
+from durabbit.definitions import options
+from durabbit.definitions.catalog import Catalog
+from durabbit.definitions.options import WorkflowSettings
+from durabbit.definitions.workflow import Workflow
+from durabbit.errors import ConfigurationError, NotFound, suggest
+from durabbit.history import events as ev
+from durabbit.history.payloads import Codec
+from durabbit.telemetry import spans
+from durabbit.values import Status, choice, identifier
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_PAGE = 200
+_UNTYPED: Codec[Any] = Codec(Any, "the run's result")
+
+
+async def _known_by_name(*args: Any, **kwargs: Any) -> Any:
+    raise NotImplementedError
+
+
+class Client:
+    """Made by `app.connect()` or `app.worker()`."""
+
+    def __init__(self, catalog: Catalog, backend: Backend) -> None:
+        self._catalog = catalog
+        self._backend = backend
+        self._waiting = Waiting(backend)
+
+    @overload
+    async def start(self, workflow: Workflow[P, R], /, *args: P.args, **kwargs: P.kwargs) -> Run[R]: ...
+    @overload
+    async def start(self, workflow: str, /, *args: Any, **kwargs: Any) -> Run[Any]: ...
+
+    async def start(self, workflow: Workflow[..., Any] | str, /, *args: Any, **kwargs: Any) -> Run[Any]:
+        """Returns once the start is committed."""
+        workflow = await self._resolve(workflow)
+        return await self._start(workflow, self._wish(workflow, args, kwargs))
+
+    @overload
+    async def run(self, workflow: Workflow[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R: ...
+    @overload
+    async def run(self, workflow: str, /, *args: Any, **kwargs: Any) -> Any: ...
+
+    async def run(self, workflow: Workflow[..., Any] | str, /, *args: Any, **kwargs: Any) -> Any:
+        """Start a run and wait for its result."""
+        workflow = await self._resolve(workflow)
+        wish, waiting = self._wish(workflow, args, kwargs), self._waiting
+        wish.watch, run_id = True, wish.started.run_id
+        with waiting.outcomes.expecting(run_id) as outcome:
+            waiting.starting.add(run_id)
+            try:
+                run = await self._start(workflow, wish)
+            finally:
+                waiting.starting.discard(run_id)
+            if run.created:
+                return run._decode(await outcome)
+        return await run.result()
+
+    @overload
+    def get(self, id: str) -> Run[Any]: ...
+    @overload
+    def get(self, id: str, workflow: Workflow[..., R]) -> Run[R]: ...
+
+    def get(self, id: str, workflow: Workflow[..., Any] | None = None) -> Run[Any]:
+        """A handle on the latest run with this id. With the workflow, its result is typed."""
+        return self._handle(identifier(id, "a run's id"), workflow._signature.result if workflow else _UNTYPED)
+
+    async def workflow(self, name: str) -> Workflow[..., Any]:
+        """A workflow by its name, to give it options. Its code need not be in this app."""
+        name, defined = identifier(name, "a workflow's name"), self._catalog.workflows
+        if name in defined:
+            return defined[name]
+        served = sorted(map(routes.Route.parse, await self._backend.served_routes()))
+        queues = [route.queue for route in served if route.kind == routes.RUNS and route.name == name]
+        known = {*defined, *(route.name for route in served if route.kind == routes.RUNS)}
+        if known and not queues:
+            raise NotFound(f"app {self._catalog.app!r} has no workflow named {name!r}. {suggest(name, known)}")
+        queue = queues[0] if queues and options.DEFAULT_QUEUE not in queues else options.DEFAULT_QUEUE
+        return Workflow(_known_by_name, WorkflowSettings(name=name, queue=queue))
+
+    async def list(
+        self,
+        *,
+        status: Status | str | None = None,
+        workflow: Workflow[..., Any] | str | None = None,
+        labels: Mapping[str, str] | None = None,
+    ) -> AsyncIterator[RunInfo]:
+        """The app's runs that match every filter, newest first."""
+        status = None if status is None else choice(Status, status, "status")
+        name = workflow.name if isinstance(workflow, Workflow) else workflow and identifier(workflow, "workflow")
+        wanted, before = options.labels(labels, "labels"), None
+        while page := await self._backend.store.runs(
+            self._catalog.app, status=status, workflow=name, labels=wanted, before=before, limit=_PAGE
+        ):
+            for run in page:
+                yield description.summary(run)
+            before = page[-1].run_id
+
+    async def _resolve(self, workflow: object) -> Workflow[..., Any]:
+        if isinstance(workflow, str):
+            return await self.workflow(workflow)
+        if not isinstance(workflow, Workflow):
+            raise ConfigurationError(
+                f"expected a function under @app.workflow, or its name, not {workflow!r}. "
+                "Pass the workflow and then its arguments: client.start(workflow, *args)."
+            )
+        return workflow
+
+    def _wish(
+        self, workflow: Workflow[..., Any], args: Sequence[object], kwargs: Mapping[str, object]
+    ) -> launching.Start:
+        limit, now = self._catalog.max_payload, self._backend.now()
+        launch = workflow._launch(args, kwargs, limit)
+        id = workflow._settings.id or f"{workflow.name[:100]}-{uuid.uuid4().hex}"
+        wish = launching.Start(launching.first_event(id, launching.new_run_id(now), workflow.name, launch, now), launch)
+        if workflow._first_signal:
+            signal, value, key = workflow._first_signal
+            wish.signal = ev.SignalReceived(at=now, name=signal.name, value=signal._value.encode_within(value, limit))
+            wish.signal_key = steering.signal_key(signal.name, key)
+        return wish
+
+    async def _start(self, workflow: Workflow[..., Any], wish: launching.Start) -> Run[Any]:
+        await launching.start(self._backend, wish, spans.current())
+        run_id = (wish.joined or wish.started).run_id
+        return self._handle(wish.started.id, workflow._signature.result, run_id, wish.joined is None)
+
+    def _handle(self, id: str, result: Codec[Any], run_id: str | None = None, created: bool = False) -> Run[Any]:
+        return Run(self._backend, self._waiting, self._catalog.max_payload, id, result, run_id, created)

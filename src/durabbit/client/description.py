@@ -1,0 +1,89 @@
+"""What a run is doing, for people and scripts."""
+
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+
+from durabbit.backend import tickets
+from durabbit.backend.backend import Backend
+from durabbit.backend.routes import Route
+from durabbit.history import events as ev
+from durabbit.ports.store import Run, Task
+from durabbit.values import Status
+
+
+@dataclass(frozen=True)
+class PendingActivity:
+    name: str
+    queue: str
+    state: str
+    """"queued", "running", "retrying" or "cancelling"."""
+    attempt: int
+    retry_at: datetime | None
+    last_error: str | None
+
+
+@dataclass(frozen=True)
+class RunInfo:
+    id: str
+    run_id: str
+    workflow: str
+    queue: str
+    status: Status
+    labels: dict[str, str]
+    started_at: datetime
+    closed_at: datetime | None
+    cancel_requested: bool
+    reason: str | None
+    """Why it was cancelled or terminated."""
+    error: str | None
+    """Why it failed or is stalled."""
+    activities: list[PendingActivity] = field(default_factory=list)
+    """Given by `describe`, and not by `list`."""
+    notes: list[str] = field(default_factory=list)
+    """What keeps it from moving. Given by `describe`, and not by `list`."""
+
+
+def summary(run: Run) -> RunInfo:
+    cancel = run.cancel and ev.decode(run.cancel)
+    outcome = run.outcome and ev.decode(run.outcome)
+    failure = outcome.failure if isinstance(outcome, ev.RunFailed) else None
+    return RunInfo(
+        id=run.id,
+        run_id=run.run_id,
+        workflow=run.workflow,
+        queue=Route.parse(run.route).queue,
+        status=Status(run.status),
+        labels=run.labels,
+        started_at=ev.moment(run.created),
+        closed_at=None if run.closed is None else ev.moment(run.closed),
+        cancel_requested=cancel is not None,
+        reason=getattr(outcome, "reason", None) or getattr(cancel, "reason", None),
+        error=f"{failure.type}: {failure.message}" if failure else None if outcome else run.stall,
+    )
+
+
+async def describe(backend: Backend, run: Run) -> RunInfo:
+    if run.outcome is not None:
+        return summary(run)
+    tasks, served = await backend.store.tasks(run.run_id), await backend.served_routes()
+    unserved = {run.route, *(task.route for task in tasks if task.holder is None)} - served
+    return replace(
+        summary(run),
+        activities=[pending for task in tasks if (pending := _pending(task))],
+        notes=[_no_worker(Route.parse(route)) for route in sorted(unserved)],
+    )
+
+
+def _pending(task: Task) -> PendingActivity | None:
+    call, progress = tickets.read_ticket(task.body).job, tickets.read_progress(task.progress)
+    if not isinstance(call, ev.ActivityScheduled):
+        return None
+    idle = "retrying" if progress.last_error else "queued"
+    state = "cancelling" if task.cancelled else "running" if task.holder else idle
+    retry_at = ev.moment(task.due) if state == "retrying" else None
+    return PendingActivity(call.name, call.queue, state, progress.retry.attempt, retry_at, progress.last_error)
+
+
+def _no_worker(route: Route) -> str:
+    kind = "workflow" if route.kind == "runs" else "activity"
+    return f"no worker knows {kind} {route.name!r} on queue {route.queue!r}. It waits until one starts."

@@ -1,0 +1,219 @@
+"""A client's handle on a run."""
+
+import asyncio
+import contextlib
+import uuid
+from typing import Any, Generic, TypeVar, overload
+
+import msgspec
+from msgspec import Raw
+
+from durabbit.backend import resetting, steering
+from durabbit.backend.backend import Backend
+from durabbit.backend.messages import Answer, Ask
+from durabbit.client import description
+from durabbit.client.description import RunInfo
+from durabbit.client.waiting import POLL_SECONDS, Waiting
+from durabbit.definitions.messages import Query, Signal, Update, as_query, as_signal, as_update
+from durabbit.errors import ConfigurationError, HandlerFailed, NotFound, RunClosed, RunOpen, Unavailable
+from durabbit.history import events as ev
+from durabbit.history.outcomes import refusal_of, result_of
+from durabbit.history.payloads import Codec
+from durabbit.ports import store
+from durabbit.telemetry import names, spans
+from durabbit.tokens import CancellationToken
+from durabbit.values import Duration, identifier, reason_text, seconds
+
+T = TypeVar("T")
+U = TypeVar("U")
+R = TypeVar("R", covariant=True)
+
+
+class Run(Generic[R]):
+    """A handle from `start` stays with its run, and one from `get` means the latest run with the id.
+
+    Both follow continue-as-new and retries.
+    """
+
+    def __init__(
+        self,
+        backend: Backend,
+        waiting: Waiting,
+        max_payload: int,
+        id: str,
+        result: Codec[Any],
+        run_id: str | None = None,
+        created: bool = False,
+    ) -> None:
+        self.id = id
+        self.created = created
+        """Whether the call that gave this handle made the run."""
+        self._backend = backend
+        self._waiting = waiting
+        self._max_payload = max_payload
+        self._result = result
+        self._run_id = run_id
+
+    def __repr__(self) -> str:
+        return f"<Run {self.id!r}>"
+
+    async def _locate(self) -> store.Run:
+        return await steering.locate(self._backend, self.id, self._run_id)
+
+    # Reading
+
+    async def result(self, cancel_on: CancellationToken | None = None) -> R:
+        """Wait for the run to close. Cancelling this wait leaves the run alone; `cancel_on` cancels it."""
+        if cancel_on is not None and not isinstance(cancel_on, CancellationToken):
+            raise ConfigurationError(f"cancel_on takes a CancellationToken, not {type(cancel_on).__name__}")
+        run_id = self._run_id or (await self._locate()).run_id
+        with self._waiting.outcomes.expecting(run_id) as outcome:
+            await self._waiting.watch(run_id)
+            if cancel_on is not None:
+                await self._cancel_when(cancel_on, outcome, run_id)
+            return self._decode(await outcome)
+
+    def _decode(self, outcome: bytes | None) -> R:
+        if outcome is None:
+            raise NotFound(f"run {self.id!r} has been deleted")
+        result: R = self._result.decode(result_of(self.id, ev.decode(outcome)))
+        return result
+
+    async def _cancel_when(self, token: CancellationToken, outcome: asyncio.Future[Any], run_id: str) -> None:
+        fired = asyncio.ensure_future(token.wait())
+        try:
+            await asyncio.wait([fired, outcome], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            fired.cancel()
+        if not outcome.done():
+            run = await steering.locate(self._backend, self.id, run_id)
+            await steering.cancel(self._backend, run, reason_text(token.reason), spans.current())
+
+    async def describe(self) -> RunInfo:
+        return await description.describe(self._backend, await self._locate())
+
+    async def history(self) -> list[ev.Event]:
+        """The events since the run started, or last continued as new."""
+        return await steering.history(self._backend, await self._locate())
+
+    # Steering
+
+    async def cancel(self, reason: str | None = None) -> None:
+        """Cancel the run's root scope. Returns once that is committed, before the cleanup has run."""
+        await steering.cancel(self._backend, await self._locate(), reason_text(reason), spans.current())
+
+    async def terminate(self, reason: str | None = None) -> None:
+        """Close the run at once, with no cleanup."""
+        await steering.terminate(self._backend, await self._locate(), reason_text(reason), spans.current())
+
+    async def pause(self) -> None:
+        """Run no workflow code and start no activity until `resume` or `cancel`."""
+        await steering.set_paused(self._backend, await self._locate(), True)
+
+    async def resume(self) -> None:
+        await steering.set_paused(self._backend, await self._locate(), False)
+
+    async def reset(self, to: int | str | None = None, *, reason: str | None = None) -> "Run[R]":
+        """Take a closed run up again, as a new run with its id, and move this handle to that one.
+
+        `to` is a position in the history, or the name of an activity or child, for its last call. The default
+        is what ended the run: its failed activity, its cancellation, or else its last step.
+        """
+        run_id = await resetting.reset(self._backend, await self._locate(), to, reason_text(reason))
+        self._run_id = self._run_id and run_id
+        return self
+
+    async def delete(self) -> None:
+        run = await self._locate()
+        if run.outcome is None:
+            raise RunOpen(f"run {self.id!r} is {run.status}. Cancel or terminate it before you delete it.")
+        await self._backend.store.delete([run.run_id])
+
+    # Messages
+
+    @overload
+    async def signal(self, signal: Signal[None], *, key: str | None = None) -> None: ...
+    @overload
+    async def signal(self, signal: Signal[T], value: T, *, key: str | None = None) -> None: ...
+    @overload
+    async def signal(self, signal: str, value: object = None, *, key: str | None = None) -> None: ...
+
+    async def signal(self, signal: Signal[Any] | str, value: object = None, *, key: str | None = None) -> None:
+        """Returns once the signal is committed. Signals with one key take effect once."""
+        signal = as_signal(signal)
+        raw = signal._value.encode_within(value, self._max_payload)
+        await steering.signal(self._backend, await self._locate(), signal.name, raw, _key(key), spans.current())
+
+    @overload
+    async def query(self, query: Query[T], *, timeout: Duration = 10) -> T: ...
+    @overload
+    async def query(self, query: str, *, timeout: Duration = 10) -> Any: ...
+
+    async def query(self, query: Query[Any] | str, *, timeout: Duration = 10) -> Any:
+        """Have a worker answer from the run's state, which holds every signal acknowledged before."""
+        query, limit, run = as_query(query), seconds(timeout, "a query's timeout"), await self._locate()
+        ask = Ask(run.run_id, run.route, query.name, self._backend.address, uuid.uuid4().hex)
+        with self._waiting.answers.expecting(ask.ticket) as answer, contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(limit):
+                while not answer.done():
+                    self._backend.dispatch(ask)
+                    await asyncio.wait([answer], timeout=POLL_SECONDS)
+            return query._result.decode(self._value_of(answer.result(), f"query {query.name!r}"))
+        raise Unavailable(
+            f"no worker answered query {query.name!r} to run {self.id!r} within {limit:g} s. "
+            f"Is one running that knows workflow {run.workflow!r}?"
+        )
+
+    @overload
+    async def update(self, update: Update[None, U], *, key: str | None = None) -> U: ...
+    @overload
+    async def update(self, update: Update[T, U], value: T, *, key: str | None = None) -> U: ...
+    @overload
+    async def update(self, update: str, value: object = None, *, key: str | None = None) -> Any: ...
+
+    async def update(self, update: Update[Any, Any] | str, value: object = None, *, key: str | None = None) -> Any:
+        """Wait for the run's handler to finish. Updates with one key take effect once, and share a result."""
+        update, backend = as_update(update), self._backend
+        raw, run = update._value.encode_within(value, self._max_payload), await self._locate()
+        span = spans.begin(f"update {update.name}", spans.current(), {names.ID: self.id})
+        spans.end(span)
+        event = ev.UpdateRequested(
+            at=backend.now(),
+            name=update.name,
+            key=f"update/{update.name}/{_key(key) or uuid.uuid4().hex}",
+            value=raw,
+            reply_to=backend.address,
+            trace=spans.carrier_of(span),
+        )
+        answer = await self._answer_to(event, run)
+        return update._result.decode(self._value_of(answer, f"update {update.name!r}"))
+
+    async def _answer_to(self, event: ev.UpdateRequested, run: store.Run) -> Answer:
+        backend, waiting = self._backend, self._waiting
+        with (
+            waiting.answers.expecting(f"{run.run_id}/{event.key}") as answer,
+            waiting.outcomes.expecting(run.run_id) as outcome,
+        ):
+            fresh = await steering.post(backend, run, event, event.key)
+            while True:
+                if fresh:
+                    either: list[asyncio.Future[Any]] = [answer, outcome]
+                    await asyncio.wait(either, timeout=POLL_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+                if answer.done():
+                    return answer.result()
+                fresh, closed = True, outcome.done()
+                if stored := await backend.persist(backend.store.reply, run.run_id, event.key):
+                    return msgspec.json.decode(stored, type=Answer)
+                if closed:
+                    raise RunClosed(f"run {self.id!r} ended before update {event.name!r} did")
+
+    def _value_of(self, answer: Answer, what: str) -> Raw:
+        if (failure := answer.failure) is None:
+            return answer.value
+        if answer.refused:
+            raise refusal_of(failure, f"run {self.id!r}: ")
+        raise HandlerFailed(f"{what} to run {self.id!r} failed", failure.type, failure.message, failure.traceback)
+
+
+def _key(key: str | None) -> str | None:
+    return None if key is None else identifier(key, "a key")

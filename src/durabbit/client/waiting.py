@@ -1,0 +1,88 @@
+"""Waits for outcomes and answers. They come by message, and a slow poll of the store makes up for lost ones."""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Generic, TypeVar
+
+from durabbit.backend.backend import Backend
+from durabbit.backend.batcher import Batcher
+from durabbit.backend.messages import Answer, Closed
+from durabbit.errors import Unavailable
+from durabbit.history.events import NULL
+
+T = TypeVar("T")
+
+POLL_SECONDS = 1.0
+
+
+class Waiters(Generic[T]):
+    def __init__(self) -> None:
+        self.futures: dict[str, set[asyncio.Future[T]]] = {}
+
+    @contextmanager
+    def expecting(self, key: str) -> Iterator[asyncio.Future[T]]:
+        future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+        self.futures.setdefault(key, set()).add(future)
+        try:
+            yield future
+        finally:
+            self.futures[key].discard(future)
+            if not self.futures[key]:
+                del self.futures[key]
+            if future.done() and not future.cancelled():
+                future.exception()
+
+    def resolve(self, key: str, value: T) -> None:
+        for future in self.futures.get(key, ()):
+            if not future.done():
+                future.set_result(value)
+
+    def fail_all(self, error: Exception) -> None:
+        for futures in self.futures.values():
+            for future in futures:
+                if not future.done():
+                    future.set_exception(error)
+
+
+class Waiting:
+    def __init__(self, backend: Backend) -> None:
+        self.outcomes: Waiters[bytes | None] = Waiters()
+        """By run id. None says that the run has been deleted."""
+        self.starting: set[str] = set()
+        """Runs that are waited for before the store has them."""
+        self.answers: Waiters[Answer] = Waiters()
+        self.watch: Batcher[str, None] = Batcher(backend.background, self._watch)
+        self._backend = backend
+        backend.on_news = self._on_news
+        backend.background.spawn(self._poll())
+
+    async def _watch(self, run_ids: list[str]) -> list[None]:
+        await self._backend.store.watch(run_ids, self._backend.address)
+        await self._look(run_ids)
+        return [None] * len(run_ids)
+
+    def _on_news(self, news: Closed | Answer) -> None:
+        if isinstance(news, Answer):
+            self.answers.resolve(news.ticket, news)
+        elif news.outcome != NULL:
+            self.outcomes.resolve(news.run_id, bytes(news.outcome))
+        elif news.run_id in self.outcomes.futures:
+            self._backend.background.spawn(self._backend.persist(self._look, [news.run_id]))
+
+    async def _look(self, run_ids: list[str]) -> None:
+        found = await self._backend.store.outcomes(run_ids)
+        for run_id in run_ids:
+            if found.get(run_id) is not None or run_id not in found:
+                self.outcomes.resolve(run_id, found.get(run_id))
+
+    async def _poll(self) -> None:
+        try:
+            while True:
+                await asyncio.sleep(POLL_SECONDS)
+                if waited := [run_id for run_id in self.outcomes.futures if run_id not in self.starting]:
+                    await self._backend.persist(self._look, waited)
+        finally:
+            closed = Unavailable("the client was closed while this call waited")
+            self.outcomes.fail_all(closed)
+            self.answers.fail_all(closed)

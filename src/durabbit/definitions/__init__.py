@@ -1,0 +1,1 @@
+"""What users declare: activities, workflows, messages and their options."""

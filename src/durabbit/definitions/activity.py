@@ -1,0 +1,62 @@
+"""An activity's definition, and its call."""
+
+import asyncio
+import inspect
+import sys
+from collections.abc import Coroutine
+from typing import Any, Generic, ParamSpec, Self, TypeVar, Unpack
+
+from durabbit.definitions.definition import Definition
+from durabbit.definitions.options import ActivityOptions, ActivitySettings
+from durabbit.errors import ConfigurationError
+from durabbit.history import events as ev
+from durabbit.runtime import frames
+from durabbit.runtime.instance import running_instance
+
+P = ParamSpec("P")
+R = TypeVar("R", covariant=True)
+
+
+class Activity(Definition[ActivitySettings], Generic[P, R]):
+    """A function that does real work. Awaited in a workflow, it runs on a worker; elsewhere it just runs."""
+
+    _kind = "activity"
+
+    def options(self, **options: Unpack[ActivityOptions]) -> Self:
+        """A copy with other options."""
+        if "raises" in options:
+            raise ConfigurationError(
+                f"the raises of {self.name!r} belongs on its decorator, where its worker can read it"
+            )
+        return self._with(options)
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, R]:
+        call = self._call(args, kwargs, frames.site_of(sys._getframe(1)))
+        call.__qualname__ = self.name
+        return call
+
+    async def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], site: frames.Site) -> Any:
+        instance = running_instance()
+        if instance is None:
+            if inspect.iscoroutinefunction(self._function):
+                return await self._function(*args, **kwargs)
+            return await asyncio.to_thread(self._function, *args, **kwargs)
+        settings, signature = self._settings, self._signature
+        raw_args, raw_kwargs = signature.encode(args, kwargs, instance.program.max_payload)
+        scheduled = ev.ActivityScheduled(
+            at=instance.journal.now,
+            number=0,
+            name=settings.name,
+            queue=settings.queue,
+            args=raw_args,
+            kwargs=raw_kwargs,
+            retry=settings.stored_retry,
+            timeout=settings.timeout,
+            total_timeout=settings.total_timeout,
+            queue_timeout=settings.queue_timeout,
+            heartbeat_timeout=settings.heartbeat_timeout,
+            cancel=settings.cancel,
+            cancel_timeout=settings.cancel_timeout,
+            local=settings.local,
+        )
+        return await instance.activities.call(scheduled, signature.result, settings.raises, site)

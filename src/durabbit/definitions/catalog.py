@@ -1,0 +1,52 @@
+"""An app's definitions by name, and the settings that they run under."""
+
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass, field
+from typing import Any
+
+from durabbit.definitions.activity import Activity
+from durabbit.definitions.options import DEFAULT_QUEUE
+from durabbit.definitions.workflow import Workflow
+from durabbit.errors import ConfigurationError
+
+
+@dataclass
+class Catalog:
+    app: str
+    max_payload: int
+    retention: float | None
+    activities: dict[str, Activity[..., Any]] = field(default_factory=dict)
+    workflows: dict[str, Workflow[..., Any]] = field(default_factory=dict)
+    lifespans: list[Callable[[], AbstractAsyncContextManager[object]]] = field(default_factory=list)
+
+    @property
+    def definitions(self) -> list[Activity[..., Any] | Workflow[..., Any]]:
+        return [*self.activities.values(), *self.workflows.values()]
+
+    @property
+    def queues(self) -> list[str]:
+        return sorted({DEFAULT_QUEUE, *(each._settings.queue for each in self.definitions)})
+
+    def add(self, definition: Activity[..., Any] | Workflow[..., Any]) -> None:
+        name = definition.name
+        taken = self.activities.get(name) or self.workflows.get(name)
+        if taken is not None and taken is not definition:
+            raise ConfigurationError(
+                f"app {self.app!r} has two definitions named {name!r}, in {taken.__module__} and in "
+                f"{definition.__module__}. Give one another with name=..."
+            )
+        if isinstance(definition, Activity):
+            self.activities[name] = definition
+        else:
+            self.workflows[name] = definition
+
+    def include(self, other: "Catalog") -> None:
+        for definition in other.definitions:
+            self.add(definition)
+        self.lifespans.extend(each for each in other.lifespans if each not in self.lifespans)
+
+    def check(self) -> None:
+        """Read every annotation now, so that a wrong one is found before any run meets it."""
+        for definition in self.definitions:
+            definition._read_signature()

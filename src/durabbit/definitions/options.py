@@ -1,0 +1,166 @@
+"""The options of activities and workflows: their types for a checker, and their checks at run time."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, Literal, TypeAlias, TypedDict, TypeVar
+
+import tenacity
+
+from durabbit.definitions import retries, stored_policies
+from durabbit.definitions.retries import Policy
+from durabbit.errors import ConfigurationError, suggest
+from durabbit.history.events import StoredPolicy
+from durabbit.values import (
+    CancelMode,
+    Duration,
+    IfClosed,
+    IfRunning,
+    OnError,
+    OnParentClose,
+    broker_name,
+    choice,
+    identifier,
+    seconds,
+)
+
+MAX_LABELS = 32
+DEFAULT_QUEUE = "default"
+
+_Cancel: TypeAlias = CancelMode | Literal["wait", "request", "abandon"]
+
+
+class ActivityOptions(TypedDict, total=False):
+    name: str
+    queue: str
+    retry: tenacity.BaseRetrying | None
+    raises: type[Exception] | tuple[type[Exception], ...]
+    timeout: Duration | None
+    total_timeout: Duration | None
+    queue_timeout: Duration | None
+    heartbeat_timeout: Duration | None
+    cancel: _Cancel
+    cancel_timeout: Duration
+    local: bool
+
+
+class WorkflowOptions(TypedDict, total=False):
+    name: str
+    queue: str
+    id: str | None
+    if_running: IfRunning | Literal["join", "fail", "replace"]
+    if_closed: IfClosed | Literal["restart_if_unsuccessful", "join", "fail", "restart"]
+    on_error: OnError | Literal["fail", "stall"]
+    timeout: Duration | None
+    retry: tenacity.BaseRetrying | None
+    delay: Duration | None
+    labels: Mapping[str, str] | None
+    cancel: _Cancel
+    on_parent_close: OnParentClose | Literal["cancel", "terminate", "abandon"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Settings:
+    name: str
+    queue: str = DEFAULT_QUEUE
+    timeout: float | None = None
+    cancel: CancelMode = CancelMode.WAIT
+    stored_retry: StoredPolicy | None = None
+    overridden: frozenset[str] = frozenset()
+    """The options that `.options()` gave, which a worker cannot read from the code."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ActivitySettings(_Settings):
+    retry: Policy = retries.DEFAULT
+    raises: tuple[type[Exception], ...] = ()
+    total_timeout: float | None = None
+    queue_timeout: float | None = None
+    heartbeat_timeout: float | None = None
+    cancel_timeout: float = 60.0
+    local: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkflowSettings(_Settings):
+    retry: Policy = retries.NEVER
+    id: str | None = None
+    if_running: IfRunning = IfRunning.JOIN
+    if_closed: IfClosed = IfClosed.RESTART_IF_UNSUCCESSFUL
+    on_error: OnError = OnError.FAIL
+    delay: float | None = None
+    labels: dict[str, str] = field(default_factory=dict)
+    on_parent_close: OnParentClose = OnParentClose.CANCEL
+
+
+SettingsT = TypeVar("SettingsT", ActivitySettings, WorkflowSettings)
+_Check: TypeAlias = Callable[[Any, str], object]
+
+
+def declared(settings: SettingsT, options: Mapping[str, object]) -> SettingsT:
+    """With the options of a decorator."""
+    kind = ActivityOptions if isinstance(settings, ActivitySettings) else WorkflowOptions
+    checked: dict[str, Any] = {}
+    for option, value in options.items():
+        if option not in kind.__optional_keys__:
+            raise ConfigurationError(
+                f"{settings.name!r} has no option {option!r}. {suggest(option, kind.__optional_keys__)}"
+            )
+        checked[option] = _CHECKS[option](value, f"the {option} of {settings.name!r}")
+    return replace(settings, **checked)
+
+
+def overridden(settings: SettingsT, options: Mapping[str, object]) -> SettingsT:
+    """With the options of `.options()`."""
+    settings = declared(settings, options)
+    stored = settings.stored_retry
+    if "retry" in options:
+        stored = stored_policies.store(settings.retry, f"the retry policy of {settings.name!r}")
+    return replace(settings, stored_retry=stored, overridden=settings.overridden.union(options))
+
+
+def labels(value: object, what: str) -> dict[str, str]:
+    if value is None:
+        return {}
+    if not isinstance(value, Mapping) or len(value) > MAX_LABELS:
+        raise ConfigurationError(f"{what} must be a mapping of at most {MAX_LABELS} strings to strings")
+    return {identifier(key, f"a key in {what}"): identifier(value[key], f"{key!r} in {what}") for key in value}
+
+
+def _exception_classes(value: object, what: str) -> tuple[type[Exception], ...]:
+    classes = tuple(value) if isinstance(value, tuple | list | set) else (value,)
+    if not all(isinstance(each, type) and issubclass(each, Exception) for each in classes):
+        raise ConfigurationError(f"{what} must be a subclass of Exception or a tuple of them, not {value!r}")
+    return classes
+
+
+def _flag(value: object, what: str) -> bool:
+    if not isinstance(value, bool):
+        raise ConfigurationError(f"{what} must be True or False, not {value!r}")
+    return value
+
+
+def _optional(check: _Check) -> _Check:
+    return lambda value, what: None if value is None else check(value, what)
+
+
+_CHECKS: dict[str, _Check] = {
+    "name": identifier,
+    "queue": broker_name,
+    "id": _optional(identifier),
+    "retry": Policy.of,
+    "raises": _exception_classes,
+    "timeout": _optional(seconds),
+    "total_timeout": _optional(seconds),
+    "queue_timeout": _optional(seconds),
+    "heartbeat_timeout": _optional(seconds),
+    "cancel_timeout": partial(seconds, zero=True),
+    "delay": _optional(partial(seconds, zero=True)),
+    "local": _flag,
+    "labels": labels,
+    "cancel": partial(choice, CancelMode),
+    "if_running": partial(choice, IfRunning),
+    "if_closed": partial(choice, IfClosed),
+    "on_error": partial(choice, OnError),
+    "on_parent_close": partial(choice, OnParentClose),
+}

@@ -1,0 +1,123 @@
+"""A workflow's definition, and its calls from another workflow."""
+
+import copy
+import sys
+from collections.abc import Coroutine, Mapping, Sequence
+from typing import Any, Generic, NoReturn, ParamSpec, Self, TypeVar, Unpack, overload
+
+from msgspec import structs
+
+from durabbit.definitions.definition import Definition
+from durabbit.definitions.handles import ChildRun
+from durabbit.definitions.messages import Signal, as_signal
+from durabbit.definitions.options import WorkflowOptions, WorkflowSettings
+from durabbit.errors import ConfigurationError
+from durabbit.history import events as ev
+from durabbit.runtime import frames
+from durabbit.runtime.instance import ContinueAsNew, Instance, Program, current_instance
+from durabbit.runtime.other_runs import Child
+from durabbit.values import identifier
+
+P = ParamSpec("P")
+R = TypeVar("R", covariant=True)
+T = TypeVar("T")
+
+_INHERITED = ("queue", "timeout", "retry", "on_error")
+
+
+class Workflow(Definition[WorkflowSettings], Generic[P, R]):
+    """A durable function. A client starts it; awaited in another workflow, it runs as a child."""
+
+    _kind = "workflow"
+    _first_signal: tuple[Signal[Any], object, str | None] | None = None
+
+    def options(self, **options: Unpack[WorkflowOptions]) -> Self:
+        """A copy with other options."""
+        return self._with(options)
+
+    @overload
+    def with_signal(self, signal: Signal[None], *, key: str | None = None) -> Self: ...
+    @overload
+    def with_signal(self, signal: Signal[T], value: T, *, key: str | None = None) -> Self: ...
+    @overload
+    def with_signal(self, signal: str, value: object = None, *, key: str | None = None) -> Self: ...
+
+    def with_signal(self, signal: Signal[Any] | str, value: object = None, *, key: str | None = None) -> Self:
+        """A copy for `client.start`, which then signals the run that it makes or joins, atomically."""
+        changed = copy.copy(self)
+        changed._first_signal = as_signal(signal), value, None if key is None else identifier(key, "a key")
+        return changed
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, R]:
+        """Run as a child, and wait for its result."""
+        call = self._run_child(args, kwargs, frames.site_of(sys._getframe(1)))
+        call.__qualname__ = self.name
+        return call
+
+    def start(self, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, ChildRun[R]]:
+        """Start as a child, and return its handle once it exists."""
+        return self._start_child(args, kwargs, frames.site_of(sys._getframe(1)))
+
+    def continue_as_new(self, *args: P.args, **kwargs: P.kwargs) -> NoReturn:
+        """End this history, and go on under the same id with an empty one."""
+        instance = current_instance("continue_as_new")
+        launch, given = self._launch(args, kwargs, instance.program.max_payload), self._settings.overridden
+        kept = _INHERITED if instance.started.workflow == self.name else ()
+        launch = structs.replace(
+            launch,
+            delay=launch.delay if "delay" in given else None,
+            **{option: getattr(instance.started, option) for option in kept if option not in given},
+        )
+        raise ContinueAsNew(ev.RunContinued(at=instance.journal.now, workflow=self.name, launch=launch))
+
+    def _program(self, max_payload: int) -> Program:
+        return Program(self._function, self._signature, max_payload, self._settings.on_error)
+
+    def _launch(self, args: Sequence[object], kwargs: Mapping[str, object], max_payload: int) -> ev.Launch:
+        settings = self._settings
+        raw_args, raw_kwargs = self._signature.encode(args, kwargs, max_payload)
+        return ev.Launch(
+            queue=settings.queue,
+            args=raw_args,
+            kwargs=raw_kwargs,
+            if_running=settings.if_running,
+            if_closed=settings.if_closed,
+            on_error=settings.on_error if "on_error" in settings.overridden else None,
+            timeout=settings.timeout,
+            delay=settings.delay,
+            retry=settings.stored_retry,
+            labels=settings.labels,
+        )
+
+    async def _run_child(self, args: Sequence[object], kwargs: Mapping[str, object], site: frames.Site) -> Any:
+        instance = current_instance(f"awaiting workflow {self.name!r}")
+        child = await self._schedule(instance, args, kwargs, site)
+        return await instance.other_runs.result(child, self._signature.result)
+
+    async def _start_child(
+        self, args: Sequence[object], kwargs: Mapping[str, object], site: frames.Site
+    ) -> ChildRun[R]:
+        instance = current_instance(f"{self.name}.start")
+        child = await self._schedule(instance, args, kwargs, site)
+        await instance.other_runs.until_started(child)
+        return ChildRun(child, self._signature.result)
+
+    async def _schedule(
+        self, instance: Instance, args: Sequence[object], kwargs: Mapping[str, object], site: frames.Site
+    ) -> Child:
+        settings = self._settings
+        if self._first_signal:
+            raise ConfigurationError("with_signal is for client.start. Start the child, then signal its handle.")
+        if settings.id == instance.started.id:
+            raise ConfigurationError(f"run {settings.id!r} cannot be its own child: give the child another id")
+        scheduled = ev.ChildScheduled(
+            at=instance.journal.now,
+            number=0,
+            name=self.name,
+            id=settings.id or "",
+            launch=self._launch(args, kwargs, instance.program.max_payload),
+            on_parent_close=settings.on_parent_close,
+        )
+        child = await instance.other_runs.schedule(scheduled, settings.cancel, site)
+        scheduled.id = settings.id or f"{self.name[:100]}-{instance.unique(scheduled.number)}"
+        return child

@@ -1,0 +1,12 @@
+"""The names of span attributes. OpenTelemetry's messaging names are not stable, so they stand here alone."""
+
+ID = "durabbit.id"
+RUN_ID = "durabbit.run_id"
+WORKFLOW = "durabbit.workflow"
+ACTIVITY = "durabbit.activity"
+ATTEMPT = "durabbit.attempt"
+OUTCOME = "durabbit.outcome"
+REASON = "durabbit.cancel.reason"
+ERROR_TYPE = "error.type"
+DESTINATION = "messaging.destination.name"
+OPERATION_TYPE = "messaging.operation.type"

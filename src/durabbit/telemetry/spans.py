@@ -1,0 +1,82 @@
+"""Spans that end before any durable wait, and the trace context that links them across processes."""
+
+from collections.abc import Mapping
+from datetime import datetime
+from typing import TypeAlias
+
+from opentelemetry import context, trace
+from opentelemetry.trace import Link, Span, SpanKind, StatusCode
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+from durabbit.history.events import Carrier
+from durabbit.history.failures import Failure
+from durabbit.telemetry import names
+
+Attributes: TypeAlias = Mapping[str, str | int | None]
+
+_tracer = trace.get_tracer("durabbit")
+_w3c = TraceContextTextMapPropagator()
+_NO_SDK = (trace.ProxyTracerProvider, trace.NoOpTracerProvider)
+
+
+def enabled() -> bool:
+    return not isinstance(trace.get_tracer_provider(), _NO_SDK)
+
+
+def begin(
+    name: str,
+    parent: Carrier | None,
+    attributes: Attributes,
+    *,
+    kind: SpanKind = SpanKind.INTERNAL,
+    since: datetime | None = None,
+    link: Carrier | None = None,
+) -> Span:
+    """A span under `parent`. With none, it begins a trace."""
+    if not enabled():
+        return _span_of(parent) if parent else trace.INVALID_SPAN
+    return _tracer.start_span(
+        name,
+        _w3c.extract(parent or {}, context.Context()),
+        kind,
+        {key: value for key, value in attributes.items() if value is not None},
+        [Link(_span_of(link).get_span_context())] if link else None,
+        None if since is None else int(since.timestamp() * 1e9),
+    )
+
+
+def end(span: Span, outcome: str | None = None, failure: Failure | None = None) -> None:
+    if span.is_recording():
+        if outcome:
+            span.set_attribute(names.OUTCOME, outcome)
+        if failure:
+            span.set_attribute(names.ERROR_TYPE, failure.type)
+            span.set_status(StatusCode.ERROR, failure.type)
+        span.end()
+
+
+def link(span: Span, to: Carrier | None) -> None:
+    if to and span.is_recording():
+        span.add_link(_span_of(to).get_span_context())
+
+
+def make_current(span: Span) -> None:
+    """For the rest of this task or thread."""
+    if span is not trace.INVALID_SPAN:
+        context.attach(trace.set_span_in_context(span))
+
+
+def carrier_of(span: Span) -> Carrier | None:
+    if not span.get_span_context().is_valid:
+        return None
+    carrier: Carrier = {}
+    _w3c.inject(carrier, trace.set_span_in_context(span))
+    return carrier
+
+
+def current() -> Carrier | None:
+    return carrier_of(trace.get_current_span())
+
+
+def _span_of(carrier: Carrier) -> Span:
+    return trace.get_current_span(_w3c.extract(carrier, context.Context()))
