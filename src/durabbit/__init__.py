@@ -1,0 +1,43 @@
+"""Durable, cancellable asyncio workflows on RabbitMQ and PostgreSQL."""
+
+from durabbit import testing
+from durabbit.app import App
+from durabbit.client.client import Client
+from durabbit.client.description import RunInfo
+from durabbit.client.run import Run
+from durabbit.definitions.activity import Activity
+from durabbit.definitions.handles import ChildRun, get
+from durabbit.definitions.messages import Query, Signal, Update
+from durabbit.definitions.retries import RetryAfter
+from durabbit.definitions.workflow import Workflow
+from durabbit.errors import (
+    ActivityFailed,
+    AlreadyStarted,
+    AttemptTimeout,
+    ConfigurationError,
+    Error,
+    HandlerFailed,
+    HeartbeatTimeout,
+    InvalidPayload,
+    NondeterminismError,
+    NotFound,
+    PayloadTooLarge,
+    RunClosed,
+    RunFull,
+    RunOpen,
+    Unavailable,
+    UpdateRejected,
+    WorkerLost,
+    WorkflowCancelled,
+    WorkflowFailed,
+    WorkflowTerminated,
+    WorkflowTimedOut,
+    WrongContext,
+)
+from durabbit.runtime.api import CancelScope, detached, now, patched, random, until, uuid, workflow_info
+from durabbit.telemetry.logs import logger
+from durabbit.tokens import CancellationToken
+from durabbit.values import CancelMode, IfClosed, IfRunning, OnError, OnParentClose, Status
+from durabbit.worker.activity_info import activity_info
+
+__all__ = ["Activity", "ActivityFailed", "AlreadyStarted", "App", "AttemptTimeout", "CancelMode", "CancelScope", "CancellationToken", "ChildRun", "Client", "ConfigurationError", "Error", "HandlerFailed", "HeartbeatTimeout", "IfClosed", "IfRunning", "InvalidPayload", "NondeterminismError", "NotFound", "OnError", "OnParentClose", "PayloadTooLarge", "Query", "RetryAfter", "Run", "RunClosed", "RunFull", "RunInfo", "RunOpen", "Signal", "Status", "Unavailable", "Update", "UpdateRejected", "WorkerLost", "Workflow", "WorkflowCancelled", "WorkflowFailed", "WorkflowTerminated", "WorkflowTimedOut", "WrongContext", "activity_info", "detached", "get", "logger", "now", "patched", "random", "testing", "until", "uuid", "workflow_info"]

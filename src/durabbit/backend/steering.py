@@ -20,9 +20,9 @@ async def locate(backend: Backend, id: str, run_id: str | None) -> Run:
     return run
 
 
-async def history(backend: Backend, run: Run) -> list[ev.Event]:
+async def history(backend: Backend, run: Run, *, earlier: bool = False) -> list[ev.Event]:
     """The run's events, followed by those that have arrived and that no step has taken."""
-    loaded = await backend.load((run.run_id, 0))
+    loaded = await backend.load((run.run_id, -1 if earlier else 0))
     if loaded is None:
         raise NotFound(f"run {run.id!r} has been deleted")
     return [ev.decode(body) for body in (*loaded.events, *loaded.inbox)]

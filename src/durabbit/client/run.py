@@ -92,9 +92,9 @@ class Run(Generic[R]):
     async def describe(self) -> RunInfo:
         return await description.describe(self._backend, await self._locate())
 
-    async def history(self) -> list[ev.Event]:
-        """The events since the run started, or last continued as new."""
-        return await steering.history(self._backend, await self._locate())
+    async def history(self, *, earlier: bool = False) -> list[ev.Event]:
+        """The events since the run last continued as new or was retried; with `earlier`, since it started."""
+        return await steering.history(self._backend, await self._locate(), earlier=earlier)
 
     # Steering
 

@@ -132,7 +132,7 @@ class Step(Struct, kw_only=True):
     exactly if `saw_cancel`, and each lease in `ended` is the latest. One that closes the run is also
     refused if it leaves anything in the inbox.
 
-    It releases the run's holder, and leaves it due now if the inbox holds more and it did not stall. A
+    It releases the run's holder, and leaves it due now if the inbox holds more, unless it `waits`. A
     cancelled task moves to its run's route and, unless held, is due now. Closing a run cancels the tasks
     that are held and deletes the others, errands aside.
     """
@@ -151,6 +151,7 @@ class Step(Struct, kw_only=True):
     outcome: bytes | None = None
     """Set to close the run."""
     stall: str | None = None
+    waits: bool = False
     restart: tuple[int, str, str] | None = None
     """A new `base`, `workflow` and `route`."""
     new_tasks: list[NewTask] = []
@@ -238,7 +239,7 @@ class Store(Protocol):
     async def load(self, wanted: Sequence[tuple[str, int]]) -> list[Loaded | None]:
         """For each run id and position, the events from there or from `base`, whichever is later.
 
-        Run ids may repeat.
+        Position -1 asks for all that are stored. Run ids may repeat.
         """
 
     async def tasks(self, run_id: str) -> list[Task]: ...

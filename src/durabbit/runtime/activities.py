@@ -44,11 +44,8 @@ class Activities:
         except errors.InvalidPayload as error:
             calls.loop.halt(f"{error}. It was recorded for the call at {site}: make the annotation accept it.")
 
-    def is_undisturbed(self, number: int) -> bool:
-        return number in self._waits and not self._waits[number].told
-
-    def told(self) -> list[int]:
-        return [number for number, wait in self._waits.items() if wait.told]
+    def was_told(self, number: int) -> bool:
+        return number in self._waits and self._waits[number].told
 
     def on_ended(self, event: ev.ActivityEnded) -> None:
         if wait := self._waits.pop(event.number, None):

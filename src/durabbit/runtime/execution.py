@@ -27,7 +27,7 @@ class Progress:
 
 
 class Execution:
-    """After an exception from any method, the only use left is `instance.unload()`."""
+    """After an exception from any method, the only use left is `instance.loop.unwind()`."""
 
     def __init__(self, started: ev.RunStarted, program: Program) -> None:
         self.started = started

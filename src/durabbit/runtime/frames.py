@@ -8,6 +8,7 @@ import asyncio
 import dis
 import sys
 from collections import Counter
+from collections.abc import Iterator
 from enum import Enum, auto
 from functools import lru_cache
 from types import CodeType, FrameType
@@ -80,21 +81,24 @@ def site_of(frame: FrameType) -> Site:
 
 
 def _is_users(frame: FrameType) -> bool:
-    return frame.f_globals.get("__name__", "").partition(".")[0] not in ("asyncio", "durabbit", "contextlib")
+    package = frame.f_globals.get("__name__", "").partition(".")[0]
+    return package != "durabbit" and package not in sys.stdlib_module_names
 
 
-def _task_frames() -> list[FrameType]:
-    """The user's frames in the running task, innermost first."""
-    frames, frame = [], sys._getframe(1).f_back
+def _task_frames(frame: FrameType | None) -> Iterator[FrameType]:
+    """The user's frames in the running task, from this one outwards."""
     while frame and frame.f_code.co_qualname != "WorkflowLoop.run_until_idle":
         if _is_users(frame):
-            frames.append(frame)
+            yield frame
         frame = frame.f_back
-    return frames
+
+
+def innermost_site(frame: FrameType) -> Site | None:
+    return next(map(site_of, _task_frames(frame)), None)
 
 
 def calling_site() -> Site | None:
-    return next(map(site_of, _task_frames()), None)
+    return innermost_site(sys._getframe(1))
 
 
 def waiting_site(coroutine: Any) -> Site | None:
@@ -109,7 +113,7 @@ def waiting_site(coroutine: Any) -> Site | None:
 def in_cleanup() -> bool:
     """Whether the running task is in an `except` or `finally` block."""
     return sys.exception() is not None or any(
-        frame.f_lineno in _finally_lines(frame.f_code) for frame in _task_frames()
+        frame.f_lineno in _finally_lines(frame.f_code) for frame in _task_frames(sys._getframe(1))
     )
 
 

@@ -116,11 +116,6 @@ class Instance:
         with self.loop:
             return None if self.returned else self.mailbox.objection(update)
 
-    def unload(self) -> None:
-        """Unwind the code. Nothing that it asks for meanwhile is recorded."""
-        if self.loop.live_tasks:
-            self.loop.unwind()
-
     def _apply(self, event: ev.Input) -> None:
         match event:
             case ev.ActivityEnded():

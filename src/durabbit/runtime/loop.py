@@ -116,6 +116,7 @@ class WorkflowLoop(asyncio.AbstractEventLoop):
             self.spawn(_close(generator), self._scope)
 
     def unwind(self) -> None:
+        """End every task by an exception. Nothing that the code asks for meanwhile is recorded."""
         self.journal.quiet = True
         with self:
             while self.live_tasks or self._generators:

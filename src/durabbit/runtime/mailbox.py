@@ -36,6 +36,8 @@ class Mailbox:
         self._late_updates: list[tuple[int, ev.UpdateRequested]] = []
         self.queries: dict[str, tuple[Callable[[], object], Codec[Any]]] = {}
         self.updates: dict[str, UpdateHandler] = {}
+        self.callers: dict[str, str | None] = {}
+        """Where the answer to each accepted update goes, by its key."""
 
     # Signals
 
@@ -122,6 +124,7 @@ class Mailbox:
         if (handler := self.updates.get(event.name)) is None:
             self._loop.note_halt(f"the history has update {event.name!r}, and the code no handler for it")
         else:
+            self.callers[event.key] = event.reply_to
             self._loop.spawn(self._handle(handler, event), self._loop.root, Context())
 
     async def _handle(self, handler: UpdateHandler, event: ev.UpdateRequested) -> None:

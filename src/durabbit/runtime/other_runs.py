@@ -20,6 +20,8 @@ class Child:
     run_id: str | None = None
     created: bool = True
     end: ev.ChildClosed | ev.Refused | None = None
+    early_end: ev.ChildClosed | None = None
+    """A quick child's end can overtake the news of its start."""
     told: bool = False
     starting: CallFuture | None = None
     waits: list[CallFuture] = field(default_factory=list)
@@ -77,6 +79,8 @@ class OtherRuns:
         elif child := self._children.get(event.number):
             if isinstance(event, ev.ChildStarted):
                 self._on_started(child, event)
+            elif isinstance(event, ev.ChildClosed) and child.run_id is None:
+                child.early_end = event
             elif isinstance(event, ev.ChildClosed | ev.Refused):
                 self._on_closed(child, event)
 
@@ -105,10 +109,12 @@ class OtherRuns:
 
     def _on_started(self, child: Child, event: ev.ChildStarted) -> None:
         child.run_id, child.created = event.run_id, event.created
-        if child.told:
-            self._send_cancel(child)
-        elif child.starting:
+        if child.starting and not child.told:
             child.starting.end(event)
+        if child.early_end:
+            self._on_closed(child, child.early_end)
+        elif child.told:
+            self._send_cancel(child)
 
     def _on_closed(self, child: Child, event: ev.ChildClosed | ev.Refused) -> None:
         del self._children[event.number]

@@ -1,0 +1,155 @@
+"""An app: its definitions and settings, and the way to a client or a worker."""
+
+import inspect
+import os
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
+from contextlib import asynccontextmanager
+from typing import Any, ParamSpec, Protocol, TypeVar, Unpack, overload
+
+from durabbit.backend.backend import Backend
+from durabbit.backend.clock import Clock
+from durabbit.client.client import Client
+from durabbit.definitions.activity import Activity
+from durabbit.definitions.catalog import Catalog
+from durabbit.definitions.options import (
+    ActivityOptions,
+    ActivitySettings,
+    WorkflowOptions,
+    WorkflowSettings,
+    declared,
+)
+from durabbit.definitions.workflow import Workflow
+from durabbit.errors import ConfigurationError
+from durabbit.ports import registry
+from durabbit.values import Duration, broker_name, count, seconds
+from durabbit.worker.settings import Settings
+from durabbit.worker.worker import Worker
+
+P = ParamSpec("P")
+R = TypeVar("R")
+LifespanT = TypeVar("LifespanT", bound=Callable[[], AsyncIterator[object]])
+
+DEFAULT_STORE = "sqlite:///durabbit.db"
+NO_BROKER = "embedded://"
+
+
+class _ActivityDecorator(Protocol):
+    @overload
+    def __call__(self, function: Callable[P, Coroutine[Any, Any, R]], /) -> Activity[P, R]: ...
+    @overload
+    def __call__(self, function: Callable[P, R], /) -> Activity[P, R]: ...
+
+
+class _WorkflowDecorator(Protocol):
+    def __call__(self, function: Callable[P, Coroutine[Any, Any, R]], /) -> Workflow[P, R]: ...
+
+
+class App:
+    """Holds no connection. The name keeps apps apart in one broker and one database."""
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        store: str | None = None,
+        broker: str | None = None,
+        max_payload: int = 2 * 2**20,
+        retention: Duration | None = None,
+    ) -> None:
+        self.name = broker_name(name, "an app's name")
+        self._store = store
+        self._broker = broker
+        kept_for = None if retention is None else seconds(retention, "retention", zero=True)
+        self._catalog = Catalog(self.name, count(max_payload, "max_payload"), kept_for)
+
+    def __repr__(self) -> str:
+        return f"<App {self.name!r}>"
+
+    @overload
+    def activity(self, function: Callable[P, Coroutine[Any, Any, R]], /) -> Activity[P, R]: ...
+    @overload
+    def activity(self, function: Callable[P, R], /) -> Activity[P, R]: ...
+    @overload
+    def activity(self, /, **options: Unpack[ActivityOptions]) -> _ActivityDecorator: ...
+
+    def activity(self, function: Any = None, /, **options: Any) -> Any:
+        """Declare an activity: an `async def`, or a plain `def`, which runs in a thread."""
+
+        def declare(function: Callable[..., Any]) -> Activity[..., Any]:
+            activity: Activity[..., Any] = Activity(function, declared(ActivitySettings(name=_name(function)), options))
+            self._catalog.add(activity)
+            return activity
+
+        return declare if function is None else declare(function)
+
+    @overload
+    def workflow(self, function: Callable[P, Coroutine[Any, Any, R]], /) -> Workflow[P, R]: ...
+    @overload
+    def workflow(self, /, **options: Unpack[WorkflowOptions]) -> _WorkflowDecorator: ...
+
+    def workflow(self, function: Any = None, /, **options: Any) -> Any:
+        """Declare a workflow."""
+
+        def declare(function: Callable[..., Any]) -> Workflow[..., Any]:
+            workflow: Workflow[..., Any] = Workflow(function, declared(WorkflowSettings(name=_name(function)), options))
+            if not inspect.iscoroutinefunction(function):
+                raise ConfigurationError(f"workflow {workflow.name!r} must be an `async def`")
+            self._catalog.add(workflow)
+            return workflow
+
+        return declare if function is None else declare(function)
+
+    def lifespan(self, function: LifespanT) -> LifespanT:
+        """Declare an async generator that each worker runs once. It yields a resource, or a tuple of them."""
+        if not inspect.isasyncgenfunction(function):
+            raise ConfigurationError("@app.lifespan goes on an `async def` that yields once")
+        self._catalog.lifespans.append(asynccontextmanager(function))
+        return function
+
+    def include(self, other: "App") -> None:
+        """Take in the definitions that another app has now."""
+        if not isinstance(other, App):
+            raise ConfigurationError(f"include takes another durabbit.App, not {other!r}")
+        self._catalog.include(other._catalog)
+
+    @asynccontextmanager
+    async def connect(self, *, store: str | None = None, broker: str | None = None) -> AsyncIterator[Client]:
+        """A client. Raises `Unavailable` if the store cannot be reached; the broker may be away."""
+        backend = self._backend(store, broker)
+        async with backend.opened(wait=False):
+            yield Client(self._catalog, backend)
+
+    @asynccontextmanager
+    async def worker(
+        self,
+        *,
+        store: str | None = None,
+        broker: str | None = None,
+        queues: Iterable[str] | None = None,
+        concurrency: int | None = None,
+        lease: Duration | None = None,
+        grace: Duration | None = None,
+        cache: int | None = None,
+        step_timeout: Duration | None = None,
+    ) -> AsyncIterator[Client]:
+        """A client, with a worker running in this process. It waits for a store that is not up yet."""
+        settings = Settings.of(self._catalog, queues, concurrency, lease, grace, cache, step_timeout)
+        backend = self._backend(store, broker)
+        async with backend.opened(wait=True):
+            client = Client(self._catalog, backend)
+            async with Worker(self._catalog, backend, client, settings).running():
+                yield client
+
+    def _backend(self, store: str | None, broker: str | None) -> Backend:
+        self._catalog.check()
+        store = _first_given(store, os.environ.get("DURABBIT_STORE"), self._store, DEFAULT_STORE)
+        broker = _first_given(broker, os.environ.get("DURABBIT_BROKER"), self._broker, NO_BROKER)
+        return Backend(self.name, registry.store_for(store), broker, Clock())
+
+
+def _first_given(*urls: object) -> str:
+    return next(str(url) for url in urls if url is not None and str(url).strip())
+
+
+def _name(function: object) -> str:
+    return getattr(function, "__name__", type(function).__name__)

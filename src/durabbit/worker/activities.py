@@ -1,0 +1,138 @@
+"""Carries a claimed activity task from its claim to its verdict."""
+
+import asyncio
+import time
+from collections.abc import Callable, Sequence
+from contextvars import Context
+from typing import Any
+
+from msgspec import Raw, structs
+from opentelemetry.trace import Span, SpanKind
+
+from durabbit.backend import tickets
+from durabbit.backend.backend import Backend
+from durabbit.client.client import Client
+from durabbit.definitions.catalog import Catalog
+from durabbit.errors import InvalidPayload
+from durabbit.history import events as ev
+from durabbit.history.payloads import Codec
+from durabbit.telemetry import logs, names, spans
+from durabbit.worker import activity_info
+from durabbit.worker.attempt import Attempt
+from durabbit.worker.claims import Claim, Claims, Stop
+from durabbit.worker.verdicts import HandBack, Judge, Retry, Verdict, deadline_of
+
+_DETAILS: Codec[Any] = Codec(Any, "a heartbeat's details")
+
+
+class Activities:
+    def __init__(
+        self, catalog: Catalog, backend: Backend, claims: Claims, client: Client, resources: Sequence[object]
+    ) -> None:
+        self.implementations: dict[str, Callable[..., Any]] = {}
+        """Functions that run in place of the activities' own, for tests."""
+        self._catalog = catalog
+        self._clock = backend.clock
+        self._claims = claims
+        self._client = client
+        self._resources = resources
+
+    async def carry_out(
+        self, claim: Claim, call: ev.ActivityScheduled, release_slot: Callable[[], None] | None
+    ) -> Verdict:
+        """Without a slot, the task is here to be ended, because it was cancelled or timed out."""
+        task, ticket, now = claim.task, claim.ticket, self._clock.now()
+        state = tickets.read_progress(task.progress).retry
+        if state.first_started is None:
+            state = structs.replace(state, first_started=ticket.issued if task.lost else now)
+        activity = self._catalog.activities.get(call.name)
+        judge = Judge(call, activity, state, deadline_of(call, ticket.issued), self._catalog.max_payload)
+        expired = task.expires is not None and now >= task.expires
+        verdict = judge.unstarted(now, cancelled=claim.cancelled, lost=task.lost, expired=expired)
+        if verdict is None and release_slot and activity:
+            try:
+                args, kwargs = activity._signature.decode(call.args, call.kwargs)
+            except InvalidPayload as error:
+                verdict = judge.refused(error, now)
+            else:
+                function = self.implementations.get(call.name, activity._function)
+                return await self._attempt(claim, judge, function, args, kwargs, release_slot)
+        if release_slot:
+            release_slot()
+        return verdict or HandBack()
+
+    async def _attempt(
+        self,
+        claim: Claim,
+        judge: Judge,
+        function: Callable[..., Any],
+        args: list[Any],
+        kwargs: dict[str, Any],
+        release_slot: Callable[[], None],
+    ) -> Verdict:
+        call, clock, number = judge.call, self._clock, judge.state.attempt
+        attempt = Attempt(call, clock, release_slot)
+        attributes = {
+            names.ID: claim.ticket.id,
+            names.ACTIVITY: call.name,
+            names.ATTEMPT: number,
+            names.DESTINATION: call.queue,
+            names.OPERATION_TYPE: "process",
+        }
+        span = spans.begin(f"activity {call.name}", claim.ticket.trace, attributes, kind=SpanKind.CONSUMER)
+        context = Context()
+        context.run(self._prepare_context, claim, attempt, number, call.name, span)
+        claim.stop = attempt.stop
+        try:
+            left = None if judge.deadline is None else judge.deadline - clock.now()
+            ended = await attempt.run(function, args, kwargs, context, left)
+        except asyncio.CancelledError:
+            attempt.token.cancel("shutdown")
+            spans.end(span, "handed back")
+            raise
+        finally:
+            claim.stop = None
+        verdict = judge.ended(ended, attempt.stopped, clock.now(), cancelled=claim.cancelled)
+        if attempt.stopped is Stop.CANCEL:
+            spans.link(span, claim.cancel_trace)
+        _end_span(span, verdict)
+        return verdict
+
+    def _prepare_context(self, claim: Claim, attempt: Attempt, number: int, name: str, span: Span) -> None:
+        loop = asyncio.get_running_loop()
+
+        def beat(details: object) -> None:
+            attempt.last_beat = time.monotonic()
+            if details is not None:
+                claim.heartbeat = bytes(_DETAILS.encode_within(details, self._catalog.max_payload))
+                stored, claim.heartbeat_stored = claim.heartbeat_stored, False
+                if stored and not loop.is_closed():
+                    loop.call_soon_threadsafe(self._claims.store_heartbeats_soon)
+
+        info = activity_info.ActivityInfo(
+            id=claim.ticket.id,
+            attempt=number,
+            idempotency_key=claim.task.id,
+            token=attempt.token,
+            last_heartbeat=claim.heartbeat and _DETAILS.decode(Raw(claim.heartbeat)),
+            _beat=beat,
+            _resources=self._resources,
+            _client=self._client,
+        )
+        activity_info.current.set(info)
+        logs.attempt_fields.set({"id": claim.ticket.id, "activity": name, "attempt": number})
+        spans.make_current(span)
+
+
+def _end_span(span: Span, verdict: Verdict) -> None:
+    match verdict:
+        case ev.ActivityCompleted():
+            spans.end(span, "completed")
+        case ev.ActivityCancelled():
+            spans.end(span, "cancelled")
+        case ev.ActivityFailed(failure=failure):
+            spans.end(span, "failed", None if failure.answer else failure)
+        case Retry(note=note):
+            spans.end(span, "failed", note.failure)
+        case _:
+            spans.end(span, "handed back")

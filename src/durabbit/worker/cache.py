@@ -1,0 +1,81 @@
+"""The runs that a worker has in memory. Dropping one costs a replay and nothing else."""
+
+import asyncio
+import time
+from dataclasses import dataclass, field
+
+from durabbit.backend.messages import Ask
+from durabbit.history import events as ev
+from durabbit.runtime.execution import Execution
+from durabbit.worker.claims import Claim
+from durabbit.worker.guard import Guard
+
+IDLE_SECONDS = 10.0
+
+
+@dataclass(slots=True)
+class Finished:
+    """The end of a task, on its way to the store."""
+
+    claim: Claim
+    reply: ev.Reply
+    recorded: asyncio.Future[bool]
+    """False if it must go through the inbox after all."""
+
+
+@dataclass(eq=False, slots=True)
+class CachedRun:
+    run_id: str
+    route: str = ""
+    execution: Execution | None = None
+    seq: int = 0
+    taken: int = 0
+    shared_until: float = 0.0
+    """Until when to expect other workers to take steps of this run."""
+    last_used: float = 0.0
+
+    # What is to be done
+    busy: bool = False
+    adopted: bool = False
+    woken: bool = False
+    finished: list[Finished] = field(default_factory=list)
+    asks: dict[str, Ask] = field(default_factory=dict)
+
+
+class Cache:
+    def __init__(self, size: int, guard: Guard) -> None:
+        self.busy: dict[str, CachedRun] = {}
+        self._idle: dict[str, CachedRun] = {}
+        """Least recently used first."""
+        self._size = size
+        self._guard = guard
+
+    def __contains__(self, run_id: str) -> bool:
+        return run_id in self.busy or run_id in self._idle
+
+    def check_out(self, run_id: str) -> CachedRun:
+        run = self.busy.get(run_id)
+        if run is None:
+            run = self.busy[run_id] = self._idle.pop(run_id, None) or CachedRun(run_id)
+        return run
+
+    def check_in(self, run: CachedRun) -> None:
+        del self.busy[run.run_id]
+        if run.execution:
+            run.last_used = time.monotonic()
+            self._idle[run.run_id] = run
+            if len(self._idle) > self._size:
+                self._evict_oldest()
+
+    def evict_idle(self, seconds: float = IDLE_SECONDS) -> None:
+        cutoff = time.monotonic() - seconds
+        while self._idle and next(iter(self._idle.values())).last_used <= cutoff:
+            self._evict_oldest()
+
+    def unload(self, run: CachedRun) -> None:
+        execution, run.execution, run.seq = run.execution, None, 0
+        if execution and execution.instance.loop.live_tasks:
+            self._guard.unload(execution.instance.loop)
+
+    def _evict_oldest(self) -> None:
+        self.unload(self._idle.pop(next(iter(self._idle))))

@@ -1,0 +1,112 @@
+"""The tasks that a worker holds: renews their leases, and brings them the news of their cancellation."""
+
+import asyncio
+from collections.abc import Callable
+from enum import Enum, auto
+
+from msgspec import structs
+
+from durabbit.backend import tickets
+from durabbit.backend.backend import Backend
+from durabbit.backend.background import wait_or_timeout
+from durabbit.backend.messages import Tell
+from durabbit.history import events as ev
+from durabbit.ports.store import Lease, Task
+from durabbit.telemetry import names, spans
+from durabbit.telemetry.logs import log
+from durabbit.values import CancelMode
+
+_REMEMBERED_TELLS = 10_000
+_HEARTBEAT_SPACING = 0.2
+
+
+class Stop(Enum):
+    """Why an attempt is stopped."""
+
+    CANCEL = auto()
+    TIMEOUT = auto()
+    TOTAL_TIMEOUT = auto()
+    HEARTBEAT_TIMEOUT = auto()
+    SHUTDOWN = auto()
+    LEASE_LOST = auto()
+
+
+class Claim:
+    def __init__(self, task: Task, ticket: tickets.Ticket) -> None:
+        self.task = task
+        self.ticket = ticket
+        self.lease = Lease(task.id, task.fence)
+        self.cancelled = task.cancelled
+        self.cancel_trace: ev.Carrier | None = None
+        self.heartbeat = task.heartbeat
+        self.heartbeat_stored = True
+        self.stop: Callable[[Stop, str | None], None] | None = None
+        """Set while an attempt runs."""
+
+    def cancel(self, reason: str | None, trace: ev.Carrier | None) -> None:
+        job, told, self.cancelled = self.ticket.job, self.cancelled, True
+        if self.stop and not told and isinstance(job, ev.ActivityScheduled) and job.cancel != CancelMode.ABANDON:
+            self.cancel_trace = trace
+            self.stop(Stop.CANCEL, reason)
+            attributes = {names.ID: self.ticket.id, names.ACTIVITY: job.name, names.REASON: reason}
+            spans.end(spans.begin(f"deliver cancel {job.name}", trace or self.ticket.trace, attributes))
+
+
+class Claims:
+    def __init__(self, backend: Backend, lease: float) -> None:
+        self.held: dict[str, Claim] = {}
+        self._backend = backend
+        self._lease = lease
+        self._early_tells: dict[str, None] = {}
+        self._beat = asyncio.Event()
+
+    def hold(self, task: Task, ticket: tickets.Ticket) -> Claim:
+        self.held[task.id] = claim = Claim(task, ticket)
+        claim.cancelled |= task.id in self._early_tells
+        return claim
+
+    def release(self, claim: Claim) -> None:
+        if self.held.get(claim.task.id) is claim:
+            del self.held[claim.task.id]
+
+    def tell(self, tell: Tell) -> None:
+        if claim := self.held.get(tell.task_id):
+            claim.cancel(tell.reason, tell.trace)
+            return
+        # The message can overtake the store's answer to this worker's claim.
+        self._early_tells[tell.task_id] = None
+        if len(self._early_tells) > _REMEMBERED_TELLS:
+            del self._early_tells[next(iter(self._early_tells))]
+
+    def store_heartbeats_soon(self) -> None:
+        self._beat.set()
+
+    async def keep(self) -> None:
+        loop, period = asyncio.get_running_loop(), self._lease / 3
+        renewal = loop.time() + period
+        while True:
+            await wait_or_timeout(self._beat, renewal - loop.time())
+            self._beat.clear()
+            if loop.time() >= renewal:
+                renewal = loop.time() + period
+                await self._renew(list(self.held.values()))
+            elif beating := [claim for claim in self.held.values() if not claim.heartbeat_stored]:
+                await self._renew(beating)
+                await asyncio.sleep(min(_HEARTBEAT_SPACING, period))
+
+    async def _renew(self, claims: list[Claim]) -> None:
+        leases = []
+        for claim in claims:
+            stored, claim.heartbeat_stored = claim.heartbeat_stored, True
+            leases.append(claim.lease if stored else structs.replace(claim.lease, heartbeat=claim.heartbeat))
+        backend = self._backend
+        renewed = await backend.persist(backend.store.renew, leases, self._lease) if leases else []
+        by_task = {renewal.task_id: renewal for renewal in renewed}
+        for claim in claims:
+            renewal = by_task.get(claim.task.id)
+            if renewal is None and claim.stop:
+                log.warning("run %r: an attempt has lost its lease to another worker", claim.ticket.id)
+                claim.stop(Stop.LEASE_LOST, "lease lost")
+            elif renewal and renewal.cancelled:
+                request = renewal.run_cancel and ev.decode(renewal.run_cancel)
+                claim.cancel(getattr(request, "reason", None), getattr(request, "trace", None))

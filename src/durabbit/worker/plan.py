@@ -1,0 +1,147 @@
+"""Turns the events of one step into the rows that they imply. Nothing here waits."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Protocol
+
+from durabbit.backend import routes, tickets
+from durabbit.backend.backend import Backend
+from durabbit.backend.messages import Answer
+from durabbit.backend.tickets import Job, Ticket, WindUp
+from durabbit.definitions.retries import Policy
+from durabbit.history import events as ev
+from durabbit.history import limits
+from durabbit.history.relatives import Relatives
+from durabbit.ports.store import NewTask, Step
+from durabbit.runtime.execution import Execution, Progress
+from durabbit.telemetry import names, spans
+from durabbit.worker import succession
+from durabbit.worker.verdicts import expiry_of
+
+
+class Claimant(Protocol):
+    def reserve(self, route: str, *, slot: bool) -> float | None:
+        """The end of the lease, if this worker takes a new task at once."""
+
+
+@dataclass
+class Plan:
+    """A step, and what to do once it is committed."""
+
+    backend: Backend
+    claimant: Claimant
+    execution: Execution
+    step: Step
+    route: str
+    now: datetime
+    events: list[ev.Event] = field(default_factory=list)
+    tasks: dict[str, tuple[NewTask, Ticket]] = field(default_factory=dict)
+    answers: list[tuple[str, Answer]] = field(default_factory=list)
+    successor: ev.RunStarted | None = None
+
+    def add(self, progress: Progress, rest: Sequence[ev.Event], policy: Policy, *, from_inbox: bool) -> None:
+        """`rest` are the arrivals that the ending cut off."""
+        execution, step = self.execution, self.step
+        self.events = events = progress.events
+        step.taken += progress.taken if from_inbox else 0
+        self._answer_updates(progress)
+        if execution.ending is None:
+            self._issue_tasks()
+            step.due = execution.due and execution.due.timestamp()
+            step.room = min(
+                limits.MAX_UNRECEIVED_SIGNALS - execution.instance.mailbox.unreceived,
+                limits.MAX_EVENTS - execution.length,
+            )
+        else:
+            self._end(execution.ending, rest, policy, from_inbox)
+        step.events = [ev.encode(event) for event in events]
+        step.new_tasks = [task for task, _ in self.tasks.values()]
+
+    def _answer_updates(self, progress: Progress) -> None:
+        run_id, callers = self.step.run_id, self.execution.instance.mailbox.callers
+        answers = [
+            (update.key, update.reply_to, Answer(f"{run_id}/{update.key}", failure=objection, refused=True))
+            for update, objection in progress.rejected
+        ]
+        answers.extend(
+            (ended.key, callers.pop(ended.key, None), Answer(f"{run_id}/{ended.key}", ended.result, ended.failure))
+            for ended in progress.events
+            if isinstance(ended, ev.UpdateEnded)
+        )
+        self.step.replies = [(key, ev.encode(answer)) for key, _, answer in answers]
+        self.answers = [(address, answer) for _, address, answer in answers if address]
+
+    def _issue_tasks(self) -> None:
+        instance, step = self.execution.instance, self.step
+        calls = {event.number: event for event in self.events if isinstance(event, ev.Call)}
+        if any(isinstance(event, ev.RunReset) for event in self.events):
+            # The copied history has calls under way, whose tasks went with the old run.
+            calls |= instance.calls.open | {each.number: each for each in instance.other_runs.started_children()}
+        for number, call in calls.items():
+            assert isinstance(call, Job)
+            self._issue(number, call, cancelled=instance.activities.was_told(number))
+        step.cancel_tasks = [
+            tickets.task_id(step.run_id, event.number)
+            for event in self.events
+            if isinstance(event, ev.ActivityCancelRequested) and event.number not in calls
+        ]
+
+    def _issue(self, number: int | str, job: Job, *, cancelled: bool = False) -> None:
+        backend, started, issued = self.backend, self.execution.started, self.now.timestamp()
+        ticket = Ticket(
+            version=tickets.VERSION, id=started.id, home=self.route, issued=issued, job=job, trace=started.trace
+        )
+        task = NewTask(
+            id=tickets.task_id(self.step.run_id, number),
+            route=self.route,
+            body=ev.encode(ticket),
+            due=backend.after_grace(),
+            cancelled=cancelled,
+            errand=not isinstance(job, ev.ActivityScheduled),
+        )
+        if isinstance(job, ev.ActivityScheduled) and not cancelled:
+            task.route = routes.route(backend.app, job.queue, routes.ACTIVITIES, job.name)
+            task.exposed, task.expires = not job.detached, expiry_of(job, issued, issued)
+            lease_end = self.claimant.reserve(task.route, slot=True) if job.local else None
+        else:
+            lease_end = self.claimant.reserve(task.route, slot=False)
+        if lease_end is not None:
+            task.holder, task.due = backend.address, lease_end
+        self.tasks[task.id] = task, ticket
+
+    def _end(self, ending: ev.Ending, rest: Sequence[ev.Event], policy: Policy, from_inbox: bool) -> None:
+        execution, step, events = self.execution, self.step, self.events
+        next_run_id = f"{step.run_id}.{step.seq + len(events)}"
+        self.successor = succession.successor(execution, next_run_id, policy, self.now)
+        if self.successor is None or not from_inbox:
+            # They are kept in the history, unseen. A successor would take them from the inbox.
+            events[-1:-1] = rest
+            step.taken += len(rest) if from_inbox else 0
+            for event in rest:
+                execution.relatives.observe(event)
+        relatives = execution.relatives
+        if self.successor:
+            self._restart(self.successor)
+            wind_up = WindUp(Relatives(children=relatives.children))
+        else:
+            assert isinstance(ending, ev.AnyOutcome)
+            step.status, step.outcome = ending.status, ev.encode(ending)
+            wind_up = WindUp(relatives, ending if relatives.followers else None)
+        if relatives.children or wind_up.outcome:
+            self._issue(f"end{step.seq}", wind_up)
+
+    def _restart(self, successor: ev.RunStarted) -> None:
+        execution, step = self.execution, self.step
+        if successor.retried is None:  # An endless workflow must not make an endless trace.
+            span = spans.begin(f"continue {successor.workflow}", None, {names.ID: successor.id}, link=successor.trace)
+            successor.trace = spans.carrier_of(span)
+            spans.end(span)
+        route = routes.route(self.backend.app, successor.queue, routes.RUNS, successor.workflow)
+        step.restart = step.seq + len(self.events), successor.workflow, route
+        self.events.append(successor)
+        step.put_back = [ev.encode(event) for event in succession.inheritance(execution, self.now)]
+        step.taken -= len(step.put_back)
+        step.room = limits.MAX_UNRECEIVED_SIGNALS
+        step.due = self.backend.after_grace()
+        step.cancel_tasks = [tickets.task_id(step.run_id, number) for number in execution.instance.calls.open]

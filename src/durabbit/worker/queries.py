@@ -1,0 +1,74 @@
+"""Answers queries from a run's state, and commits nothing."""
+
+from collections.abc import Iterable, Iterator
+
+from durabbit.backend.backend import Backend
+from durabbit.backend.messages import Answer, Ask
+from durabbit.definitions import retries
+from durabbit.errors import NondeterminismError, NotFound
+from durabbit.history import events as ev
+from durabbit.history.failures import Failure
+from durabbit.ports.store import Loaded
+from durabbit.runtime.execution import Execution
+from durabbit.runtime.instance import Instance
+from durabbit.worker import succession
+from durabbit.worker.cache import Cache, CachedRun
+from durabbit.worker.guard import Guard
+from durabbit.worker.stepper import STALLS, Stepper
+
+
+class Queries:
+    def __init__(self, backend: Backend, cache: Cache, guard: Guard, stepper: Stepper) -> None:
+        self._backend = backend
+        self._cache = cache
+        self._guard = guard
+        self._stepper = stepper
+
+    async def answer(self, run: CachedRun, asks: list[Ask]) -> None:
+        loaded = await self._stepper.load(run)
+        if loaded and loaded.inbox and loaded.run.outcome is None:
+            await self._stepper.from_store(run)  # A step keeps the cache, which looking ahead would spoil.
+            loaded = await self._stepper.load(run)
+        if loaded is None:
+            self._refuse(asks, Failure(NotFound.__name__, "it has been deleted"))
+            return
+        spoiled = True
+        try:
+            execution = await self._stepper.replay(run, loaded)
+            ahead = bool(loaded.inbox) or not execution.entered
+            instance = (await self._look_ahead(run, execution, loaded) if ahead else execution).instance
+            await self._guard.drive(instance.loop, self._send_answers(instance, asks))
+            spoiled = ahead or instance.loop.halted is not None
+        except STALLS as error:
+            self._refuse(asks, Failure(NondeterminismError.__name__, f"it is stalled: {error}"))
+        finally:
+            if spoiled:
+                self._cache.unload(run)
+
+    async def _look_ahead(self, run: CachedRun, execution: Execution, loaded: Loaded) -> Execution:
+        """Feed the inbox to the code in memory alone, so that the answer holds every acknowledged signal."""
+        arrivals, now = [ev.decode(body) for body in loaded.inbox], ev.moment(loaded.now)
+        while True:
+            execution.instance.journal.quiet = True
+            progress = await self._guard.drive(execution.instance.loop, execution.advance(arrivals, now))
+            if progress is None or not isinstance(execution.ending, ev.RunContinued):
+                return execution
+            successor = succession.successor(execution, run.run_id, retries.NEVER, now)
+            assert successor is not None
+            arrivals = [*succession.inheritance(execution, now), *arrivals[progress.taken :]]
+            if not arrivals:
+                return execution
+            execution = run.execution = self._stepper.execution_of(successor)
+
+    def _send_answers(self, instance: Instance, asks: Iterable[Ask]) -> Iterator[None]:
+        for ask in asks:
+            refused = ask.name not in instance.mailbox.queries
+            value = instance.query(ask.name)
+            failed = isinstance(value, Failure)
+            answer = Answer(ask.ticket, failure=value, refused=refused) if failed else Answer(ask.ticket, value)
+            self._backend.outbox.send(ask.reply_to, answer)
+            yield
+
+    def _refuse(self, asks: Iterable[Ask], failure: Failure) -> None:
+        for ask in asks:
+            self._backend.outbox.send(ask.reply_to, Answer(ask.ticket, failure=failure, refused=True))

@@ -1,0 +1,57 @@
+"""A worker's settings, and the routes that it serves."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from durabbit.backend import routes
+from durabbit.definitions.catalog import Catalog
+from durabbit.errors import ConfigurationError
+from durabbit.values import Duration, broker_name, count, seconds
+
+CONCURRENCY = 100
+LEASE = 30.0
+GRACE = 10.0
+CACHE = 2000
+STEP_TIMEOUT = 10.0
+
+
+@dataclass(frozen=True)
+class Settings:
+    queues: list[str]
+    concurrency: int
+    lease: float
+    grace: float
+    cache: int
+    step_timeout: float
+    run_routes: list[str]
+    activity_routes: list[str]
+
+    @classmethod
+    def of(
+        cls,
+        catalog: Catalog,
+        queues: Iterable[str] | None = None,
+        concurrency: int | None = None,
+        lease: Duration | None = None,
+        grace: Duration | None = None,
+        cache: int | None = None,
+        step_timeout: Duration | None = None,
+    ) -> "Settings":
+        given = catalog.queues if queues is None else [queues] if isinstance(queues, str) else queues
+        served = sorted({broker_name(queue, "a queue's name") for queue in given})
+        if not served:
+            raise ConfigurationError("queues is empty. Leave it out to serve all of the app's queues.")
+
+        def routes_of(kind: str, names: Iterable[str]) -> list[str]:
+            return [routes.route(catalog.app, queue, kind, name) for name in names for queue in served]
+
+        return cls(
+            queues=served,
+            concurrency=CONCURRENCY if concurrency is None else count(concurrency, "concurrency"),
+            lease=LEASE if lease is None else seconds(lease, "lease"),
+            grace=GRACE if grace is None else seconds(grace, "grace", zero=True),
+            cache=CACHE if cache is None else count(cache, "cache", least=0),
+            step_timeout=STEP_TIMEOUT if step_timeout is None else seconds(step_timeout, "step_timeout"),
+            run_routes=routes_of(routes.RUNS, catalog.workflows),
+            activity_routes=routes_of(routes.ACTIVITIES, catalog.activities),
+        )

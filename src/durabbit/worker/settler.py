@@ -1,0 +1,59 @@
+"""Ends or releases a claim without taking a step of its run."""
+
+from collections.abc import Callable
+
+from msgspec import structs
+
+from durabbit.backend import routes, tickets
+from durabbit.backend.backend import Backend
+from durabbit.backend.batcher import Batcher
+from durabbit.backend.messages import Work
+from durabbit.history import events as ev
+from durabbit.ports.store import Requeue, Settlement
+from durabbit.telemetry.logs import log
+from durabbit.worker.claims import Claim
+from durabbit.worker.verdicts import Retry, expiry_of
+
+
+class Settler:
+    def __init__(self, backend: Backend, expect: Callable[[float], None]) -> None:
+        self._backend = backend
+        self._expect = expect
+        self._settle: Batcher[Settlement, bool] = Batcher(
+            backend.background,
+            lambda settlements: backend.persist(backend.store.settle, settlements),
+            size=lambda settlement: len(settlement.event or b""),
+        )
+
+    async def end(self, claim: Claim, reply: ev.Reply | None) -> None:
+        backend, run_id = self._backend, claim.task.run_id
+        if reply is None:
+            await self._settle(Settlement(run_id, claim.lease))
+        elif await self._settle(Settlement(run_id, claim.lease, ev.encode(reply), backend.after_grace())):
+            backend.wake(run_id, claim.ticket.home, claim.ticket.trace)
+
+    async def retry(self, claim: Claim, call: ev.ActivityScheduled, retry: Retry) -> None:
+        note, due = retry.note, retry.note.retry_at.timestamp()
+        error = f"{note.failure.type}: {note.failure.message}"
+        progress = ev.encode(tickets.Progress(retry.state, error))
+        if await self._requeue(claim, call, due, progress, ev.encode(note)):
+            wait = due - note.at.timestamp()
+            log.warning(
+                "run %r: attempt %d of %s failed, and the next is in %.3g s: %s",
+                *(claim.ticket.id, note.attempt, call.name, wait, error),
+            )
+            self._expect(due)
+
+    async def hand_back(self, claim: Claim, call: ev.ActivityScheduled) -> None:
+        if await self._requeue(claim, call, self._backend.clock.now(), claim.task.progress, None):
+            self._backend.outbox.publish(Work(claim.task.id, self._route_of(call)), claim.ticket.trace)
+
+    async def _requeue(
+        self, claim: Claim, call: ev.ActivityScheduled, due: float, progress: bytes | None, note: bytes | None
+    ) -> bool:
+        requeue = Requeue(self._route_of(call), due, progress, expiry_of(call, claim.ticket.issued, due))
+        lease = structs.replace(claim.lease, heartbeat=claim.heartbeat)
+        return await self._settle(Settlement(claim.task.run_id, lease, note, None, requeue))
+
+    def _route_of(self, call: ev.ActivityScheduled) -> str:
+        return routes.route(self._backend.app, call.queue, routes.ACTIVITIES, call.name)

@@ -1,0 +1,201 @@
+"""Takes the steps of runs: brings the code up to date with the store, feeds it, and commits the result."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from durabbit.backend import launching
+from durabbit.backend.backend import Backend
+from durabbit.backend.batcher import Batcher
+from durabbit.backend.routes import Route
+from durabbit.backend.tickets import Ticket
+from durabbit.definitions.catalog import Catalog
+from durabbit.errors import ConfigurationError, NondeterminismError
+from durabbit.history import events as ev
+from durabbit.history.failures import MAX_TRACEBACK_CHARACTERS
+from durabbit.ports.store import Changed, Lease, Loaded, NewTask, Step
+from durabbit.runtime.execution import Execution
+from durabbit.telemetry import names, spans
+from durabbit.telemetry.logs import log
+from durabbit.values import Status, storable
+from durabbit.worker.cache import Cache, CachedRun
+from durabbit.worker.guard import Guard
+from durabbit.worker.plan import Claimant, Plan
+
+STALLS = (NondeterminismError, ConfigurationError)
+_LONGEST_STALL_PAUSE = 300
+_SHARED_SECONDS = 5
+
+
+class Dispatcher(Claimant, Protocol):
+    def issue(self, run_id: str, task: NewTask, ticket: Ticket) -> None:
+        """Start or announce a task that has been committed."""
+
+    def unreserve(self, task: NewTask) -> None: ...
+
+
+class Stepper:
+    def __init__(
+        self,
+        catalog: Catalog,
+        backend: Backend,
+        cache: Cache,
+        guard: Guard,
+        dispatcher: Dispatcher,
+        expect: Callable[[float], None],
+    ) -> None:
+        self._catalog = catalog
+        self._backend = backend
+        self._cache = cache
+        self._guard = guard
+        self._dispatcher = dispatcher
+        self._expect = expect
+        self._claim: Batcher[str, bool] = Batcher(backend.background, self._claim_runs)
+        self._commit: Batcher[Step, Changed | None] = Batcher(
+            backend.background,
+            lambda steps: backend.persist(backend.store.commit, steps),
+            size=lambda step: sum(map(len, step.events)),
+        )
+
+    async def _claim_runs(self, run_ids: list[str]) -> list[bool]:
+        backend = self._backend
+        won = await backend.persist(backend.store.claim_runs, run_ids, backend.address, launching.STEP_LEASE)
+        return [run_id in won for run_id in run_ids]
+
+    def execution_of(self, started: ev.Event) -> Execution:
+        assert isinstance(started, ev.RunStarted)
+        if (workflow := self._catalog.workflows.get(started.workflow)) is None:
+            raise ConfigurationError(f"this worker does not know workflow {started.workflow!r}")
+        return Execution(started, workflow._program(self._catalog.max_payload))
+
+    async def load(self, run: CachedRun) -> Loaded | None:
+        loaded = await self._backend.persist(self._backend.load, (run.run_id, run.seq))
+        if loaded:
+            self._backend.clock.observe(loaded.now)
+        return loaded
+
+    async def replay(self, run: CachedRun, loaded: Loaded) -> Execution:
+        """Bring the run's code to the end of its stored history."""
+        events = [ev.decode(body) for body in loaded.events]
+        if run.execution is None or loaded.run.base >= run.seq:
+            self._cache.unload(run)
+            run.execution = self.execution_of(events.pop(0))
+        if events:
+            run.shared_until = time.monotonic() + _SHARED_SECONDS
+            await self._guard.drive(run.execution.instance.loop, run.execution.replay(events))
+        run.route, run.seq, run.taken = loaded.run.route, loaded.run.seq, loaded.run.taken
+        return run.execution
+
+    async def from_memory(self, run: CachedRun, arrivals: Sequence[ev.Event], ended: list[Lease]) -> bool:
+        """The fast path: one commit, and no read. False if it changed nothing, and the run must be loaded."""
+        assert run.execution is not None
+        saw_cancel = run.execution.instance.cancel is not None
+        step = Step(run_id=run.run_id, seq=run.seq, taken=run.taken, saw_cancel=saw_cancel, ended=ended)
+        try:
+            return await self._advance(run, step, arrivals, None)
+        except STALLS:
+            self._cache.unload(run)
+            return False
+
+    async def from_store(self, run: CachedRun) -> None:
+        """Hold the run, read what is new in its history and its inbox, and take a step on that."""
+        if not await self._claim(run.run_id) or not (loaded := await self.load(run)):
+            return
+        stored = loaded.run
+        if stored.outcome is not None or stored.status == Status.PAUSED:
+            return
+        step = Step(run_id=run.run_id, seq=stored.seq, taken=stored.taken, saw_cancel=stored.cancel is not None)
+        if Route.parse(stored.route).name not in self._catalog.workflows:  # It has continued as another.
+            await self._put_off(run, step, loaded.now)
+            self._backend.wake(run.run_id, stored.route)
+            return
+        try:
+            execution = await self.replay(run, loaded)
+            if await self._predecessor_is_open(execution):
+                waited = loaded.now - execution.started.at.timestamp()
+                await self._put_off(run, step, loaded.now + min(0.05 + waited / 10, 5))
+            elif not await self._advance(run, step, [ev.decode(body) for body in loaded.inbox], loaded.now):
+                run.woken = True
+            elif stored.stall:
+                log.info("run %r is no longer stalled", stored.id)
+        except STALLS as error:
+            self._cache.unload(run)
+            step.status, step.stall = Status.STALLED, storable(str(error), MAX_TRACEBACK_CHARACTERS)
+            await self._put_off(run, step, loaded.now + min(2 ** min(stored.stalls + 1, 9), _LONGEST_STALL_PAUSE))
+            if step.stall != stored.stall:
+                log.error("run %r is stalled: %s", stored.id, step.stall)
+
+    async def _predecessor_is_open(self, execution: Execution) -> bool:
+        if execution.entered or (replaced := execution.started.replaces) is None:
+            return False
+        outcomes = await self._backend.persist(self._backend.store.outcomes, [replaced])
+        return outcomes.get(replaced, b"deleted") is None
+
+    async def _put_off(self, run: CachedRun, step: Step, due: float) -> None:
+        step.due, step.waits = due, True
+        run.woken |= await self._commit(step) is None
+        self._expect(due)
+
+    async def _advance(
+        self, run: CachedRun, step: Step, arrivals: Sequence[ev.Event], store_time: float | None
+    ) -> bool:
+        """Timers fire only against a time that was read from the store, so that none is ever early."""
+        backend, execution = self._backend, run.execution
+        assert execution is not None
+        now = backend.now() if store_time is None else ev.moment(store_time)
+        work = execution.advance(arrivals, now, timers_until=None if store_time is None else now)
+        progress = await self._guard.drive(execution.instance.loop, work)
+        assert progress is not None
+        plan = Plan(backend, self._dispatcher, execution, step, run.route, now)
+        policy = self._catalog.workflows[execution.started.workflow]._settings.retry
+        changed = None
+        try:
+            plan.add(progress, arrivals[progress.taken :], policy, from_inbox=store_time is not None)
+            changed = await self._commit(step)
+        finally:
+            if changed is None:
+                self._cache.unload(run)
+                for task, _ in plan.tasks.values():
+                    self._dispatcher.unreserve(task)
+        if changed:
+            run.seq, run.taken = step.seq + len(step.events), step.taken
+            self._announce(run, plan, changed)
+            _report(plan)
+        return changed is not None
+
+    def _announce(self, run: CachedRun, plan: Plan, changed: Changed) -> None:
+        backend, step, instance = self._backend, plan.step, plan.execution.instance
+        if changed.cancelled:
+            cancel = instance.cancel
+            home = None if step.outcome else step.restart[2] if step.restart else run.route
+            backend.tell_cancelled(changed, home, cancel and cancel.reason, cancel and cancel.trace)
+        for task, ticket in plan.tasks.values():
+            self._dispatcher.issue(run.run_id, task, ticket)
+        for address, answer in plan.answers:
+            backend.outbox.send(address, answer)
+        if step.outcome or step.restart:
+            self._cache.unload(run)
+        if step.outcome:
+            backend.tell_closed(changed, run.run_id, step.outcome)
+        elif step.restart or changed.more:
+            backend.wake(run.run_id, step.restart[2] if step.restart else run.route)
+        elif step.due:
+            self._expect(step.due)
+
+
+def _report(plan: Plan) -> None:
+    """Spans and log lines come after the commit, so a step that is refused or replayed makes none."""
+    started, journal = plan.execution.started, plan.execution.instance.journal
+    for notice in journal.notices:
+        log.warning("run %r: %s", started.id, notice)
+    journal.notices.clear()
+    if isinstance(ending := plan.execution.ending, ev.RunFailed):
+        fate = "will be retried" if plan.successor else "failed"
+        log.warning("run %r %s: %s: %s", started.id, fate, ending.failure.type, ending.failure.message)
+    elif plan.step.outcome:
+        log.info("run %r %s", started.id, plan.step.status.replace("_", " "))
+    if spans.enabled():
+        for event in plan.events:
+            if isinstance(event, ev.TimerFired | ev.TimerCancelled):
+                span = spans.begin("timer", started.trace, {names.ID: started.id}, since=event.since)
+                spans.end(span, event.kind.removeprefix("timer_"))

@@ -1,0 +1,138 @@
+"""Claims tasks, and sees each one through to its record."""
+
+from collections.abc import Awaitable, Callable
+
+from durabbit.backend import tickets
+from durabbit.backend.backend import Backend
+from durabbit.backend.background import Background
+from durabbit.backend.batcher import Batcher
+from durabbit.backend.messages import Work
+from durabbit.backend.tickets import Ticket
+from durabbit.errors import ConfigurationError
+from durabbit.history import events as ev
+from durabbit.ports.store import NewTask, Task
+from durabbit.telemetry.logs import log
+from durabbit.worker.activities import Activities
+from durabbit.worker.claims import Claim, Claims
+from durabbit.worker.errands import Errand
+from durabbit.worker.settings import Settings
+from durabbit.worker.settler import Settler
+from durabbit.worker.slots import Slots
+from durabbit.worker.verdicts import Retry
+
+
+class Tasks:
+    """A task on an activity's route needs a slot. One on a run's route is a *chore*, which is brief and
+    needs none: an errand, or the ending of an activity that was cancelled or timed out in its queue.
+    """
+
+    def __init__(
+        self,
+        backend: Backend,
+        settings: Settings,
+        claims: Claims,
+        activities: Activities,
+        settler: Settler,
+        finish: Callable[[Claim, ev.Reply], Awaitable[None]],
+    ) -> None:
+        self.running = Background()
+        self.slots = Slots(settings.concurrency)
+        self.accepting = True
+        self._backend = backend
+        self._settings = settings
+        self._activity_routes = frozenset(settings.activity_routes)
+        self._claims = claims
+        self._activities = activities
+        self._settler = settler
+        self._finish = finish
+        self.claim_chore: Batcher[str, None] = Batcher(self.running, self._claim_chores)
+
+    # Tasks that a step makes
+
+    def reserve(self, route: str, *, slot: bool) -> float | None:
+        if not self.accepting or (slot and (self.slots.free <= 0 or route not in self._activity_routes)):
+            return None
+        self.slots.take(slot)
+        return self._backend.clock.now() + self._settings.lease
+
+    def unreserve(self, task: NewTask) -> None:
+        if task.holder and task.route in self._activity_routes:
+            self.slots.release()
+
+    def issue(self, run_id: str, new: NewTask, ticket: Ticket) -> None:
+        if new.holder is None:
+            self._backend.outbox.publish(Work(new.id, new.route), ticket.trace)
+            return
+        task = Task(
+            id=new.id,
+            run_id=run_id,
+            route=new.route,
+            body=new.body,
+            fence=1,
+            holder=new.holder,
+            due=new.due,
+            expires=new.expires,
+            progress=None,
+            heartbeat=None,
+            cancelled=new.cancelled,
+            run_cancel=None,
+        )
+        self._begin(task, ticket)
+
+    # Tasks that a message or a sweep names
+
+    async def claim_activities(self, task_ids: list[str]) -> None:
+        """The caller has seen to it that there is a slot for each."""
+        self.slots.take(len(task_ids))
+        begun = 0
+        try:
+            begun = await self._claim(task_ids, self._settings.activity_routes)
+        finally:
+            self.slots.release(len(task_ids) - begun)
+
+    async def _claim_chores(self, task_ids: list[str]) -> list[None]:
+        await self._claim(task_ids, self._settings.run_routes)
+        return [None] * len(task_ids)
+
+    async def _claim(self, task_ids: list[str], routes: list[str]) -> int:
+        backend, begun = self._backend, 0
+        # After an outage, this worker's own leases look lost until it renews them.
+        wanted = [task_id for task_id in dict.fromkeys(task_ids) if task_id not in self._claims.held]
+        claim = backend.store.claim_tasks
+        for task in await backend.persist(claim, wanted, routes, backend.address, self._settings.lease):
+            try:
+                self._begin(task, tickets.read_ticket(task.body))
+                begun += 1
+            except ConfigurationError as error:
+                log.error("task %s is left for another worker: %s", task.id, error)
+        return begun
+
+    def _begin(self, task: Task, ticket: Ticket) -> None:
+        self.running.spawn(self._see_through(self._claims.hold(task, ticket)))
+
+    async def _see_through(self, claim: Claim) -> None:
+        job = claim.ticket.job
+        try:
+            if isinstance(job, ev.ActivityScheduled):
+                await self._see_activity_through(claim, job)
+            elif reply := await self._backend.persist(Errand(self._backend, claim.task.run_id, claim.ticket).carry_out):
+                await self._finish(claim, reply)
+            else:
+                await self._settler.end(claim, None)
+        finally:
+            self._claims.release(claim)
+
+    async def _see_activity_through(self, claim: Claim, call: ev.ActivityScheduled) -> None:
+        release_slot = self.slots.release if claim.task.route in self._activity_routes else None
+        verdict = await self._activities.carry_out(claim, call, release_slot)
+        if isinstance(verdict, ev.ActivityEnded):
+            await self._finish(claim, verdict)
+            if isinstance(verdict, ev.ActivityFailed) and not (failure := verdict.failure).answer:
+                log.warning("run %r: %s gave up: %s: %s", claim.ticket.id, call.name, failure.type, failure.message)
+            return
+        # The task may be claimed again as soon as the store has it, before this call returns.
+        self._claims.release(claim)
+        if isinstance(verdict, Retry):
+            await self._settler.retry(claim, call, verdict)
+        else:
+            await self._settler.hand_back(claim, call)

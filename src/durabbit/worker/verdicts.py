@@ -1,0 +1,168 @@
+"""What the end of an attempt means for its activity.
+
+| the attempt was stopped by | and it returned | and it raised, or was given up |
+|----------------------------|-----------------|--------------------------------|
+| nothing                    | completed       | the policy decides             |
+| a cancellation             | completed       | cancelled                      |
+| timeout, heartbeat_timeout | the policy decides, on the timeout               |
+| total_timeout              | failed                                           |
+| shutdown                   | handed back, with no attempt charged             |
+| a lost lease               | nothing: the store would refuse it               |
+"""
+
+import asyncio
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from msgspec import structs
+
+from durabbit.definitions import retries, stored_policies
+from durabbit.definitions.activity import Activity
+from durabbit.errors import AttemptTimeout, Error, HeartbeatTimeout, InvalidPayload, PayloadTooLarge, WorkerLost
+from durabbit.history import events as ev
+from durabbit.history.failures import Failure, answer_of, failure_of
+from durabbit.worker.attempt import Ended
+from durabbit.worker.claims import Stop
+
+
+@dataclass
+class Retry:
+    note: ev.ActivityAttemptFailed
+    state: ev.RetryState
+
+
+class HandBack:
+    pass
+
+
+Verdict: TypeAlias = ev.ActivityEnded | Retry | HandBack
+
+
+@dataclass
+class Judge:
+    call: ev.ActivityScheduled
+    activity: Activity[..., Any] | None
+    """None on a worker that only ends the task, and does not know the activity."""
+    state: ev.RetryState
+    deadline: float | None
+    max_payload: int
+
+    def unstarted(self, now: float, *, cancelled: bool, lost: bool, expired: bool) -> Verdict | None:
+        """The verdict on a claimed task that must not start, if it is one."""
+        before = self.state.attempt - (not lost)
+        if cancelled:
+            return ev.ActivityCancelled(**self._fields(now, before))
+        if self.deadline is not None and now >= self.deadline:
+            return self._out_of_time(now, before)
+        if lost:
+            return self._retry_or_fail(WorkerLost("the worker that ran the attempt was lost"), now)
+        if expired:
+            message = f"no worker took the task within its queue_timeout of {self.call.queue_timeout:g} s"
+            return self._failed(Failure("QueueTimeout", message), now, before)
+        return None
+
+    def ended(self, ended: Ended, stopped: Stop | None, now: float, *, cancelled: bool) -> Verdict:
+        call, error = self.call, ended.error
+        if stopped is Stop.CANCEL and ended.given_up:
+            failure = Failure("CancelTimeout", "the attempt was given up while it still ran")
+            return ev.ActivityCancelled(failure=failure, **self._fields(now))
+        if stopped in (Stop.SHUTDOWN, Stop.LEASE_LOST):
+            return HandBack()
+        if stopped is Stop.TOTAL_TIMEOUT:
+            return self._out_of_time(now)
+        if stopped is Stop.TIMEOUT:
+            error = AttemptTimeout(f"the attempt passed its timeout of {call.timeout:g} s")
+        elif stopped is Stop.HEARTBEAT_TIMEOUT:
+            error = HeartbeatTimeout(f"the attempt sent no heartbeat for {call.heartbeat_timeout:g} s")
+        if error is None:
+            return self._returned(ended.value, now)
+        if cancelled:
+            unexpected = None if isinstance(error, asyncio.CancelledError) else failure_of(error)
+            return ev.ActivityCancelled(failure=unexpected, **self._fields(now))
+        if stopped is None and self.activity and isinstance(error, self.activity._settings.raises):
+            return self._answer(error, now)
+        return self._retry_or_fail(error, now)
+
+    def refused(self, error: Exception, now: float) -> Verdict:
+        """For a payload that is wrong, and would be wrong again."""
+        return self._failed(Failure(type(error).__name__, str(error)), now)
+
+    def _returned(self, value: object, now: float) -> Verdict:
+        assert self.activity is not None
+        try:
+            if (policy := self._policy).judges_results and policy.rejects(value, self.state, now):
+                failure = Failure("RetryError", "the retry policy rejected the attempt's result")
+                return self._retry(policy.next_wait(value, self.state, now, failed=False), failure, now)
+        except Exception as error:
+            return self._broken_policy(error, now)
+        try:
+            result = self.activity._signature.result.encode_within(value, self.max_payload)
+        except (InvalidPayload, PayloadTooLarge) as error:
+            return self.refused(error, now)
+        return ev.ActivityCompleted(result=result, **self._fields(now))
+
+    def _answer(self, error: BaseException, now: float) -> Verdict:
+        answer = answer_of(error)
+        if (size := len(ev.encode(answer))) > self.max_payload:
+            what = f"the {type(error).__name__} of activity {self.call.name!r}"
+            return self.refused(PayloadTooLarge(what, size, self.max_payload), now)
+        return self._failed(failure_of(error, answer), now)
+
+    def _retry_or_fail(self, error: BaseException, now: float) -> Verdict:
+        failure = failure_of(error)
+        if not isinstance(error, Exception):  # A CancelledError or SystemExit that nobody asked for.
+            error = Error(f"the activity raised {failure.type}")
+        try:
+            return self._retry(self._policy.next_wait(error, self.state, now), failure, now)
+        except Exception as broken:
+            return self._broken_policy(broken, now, f"{failure.type}: {failure.message}")
+
+    def _retry(self, wait: float | None, failure: Failure, now: float) -> Verdict:
+        if wait is None:
+            return self._failed(failure, now)
+        if self.deadline is not None and now + wait >= self.deadline:
+            return self._out_of_time(now, last=failure)
+        call, state = self.call, self.state
+        note = ev.ActivityAttemptFailed(
+            at=ev.moment(now),
+            number=call.number,
+            name=call.name,
+            attempt=state.attempt,
+            failure=failure,
+            retry_at=ev.moment(now + wait),
+        )
+        return Retry(note, retries.following(state, wait))
+
+    def _broken_policy(self, error: Exception, now: float, about: str = "a result") -> Verdict:
+        failure = failure_of(error)
+        message = f"the retry policy itself raised this, while judging {about}: {failure.message}"
+        return self._failed(structs.replace(failure, message=message), now)
+
+    def _out_of_time(self, now: float, attempts: int | None = None, last: Failure | None = None) -> Verdict:
+        message = f"the activity cannot end within its total_timeout of {self.call.total_timeout:g} s"
+        if last:
+            message += f". Its last attempt raised {last.type}: {last.message}"
+        return self._failed(Failure("TotalTimeout", message, last.traceback if last else ""), now, attempts)
+
+    def _failed(self, failure: Failure, now: float, attempts: int | None = None) -> Verdict:
+        return ev.ActivityFailed(failure=failure, **self._fields(now, attempts))
+
+    @property
+    def _policy(self) -> retries.Policy:
+        if self.call.retry is not None:
+            return stored_policies.load(self.call.retry)
+        return self.activity._settings.retry if self.activity else retries.DEFAULT
+
+    def _fields(self, now: float, attempts: int | None = None) -> dict[str, Any]:
+        made = self.state.attempt if attempts is None else attempts
+        return {"at": ev.moment(now), "number": self.call.number, "name": self.call.name, "attempts": made}
+
+
+def deadline_of(call: ev.ActivityScheduled, issued: float) -> float | None:
+    return None if call.total_timeout is None else issued + call.total_timeout
+
+
+def expiry_of(call: ev.ActivityScheduled, issued: float, queued: float) -> float | None:
+    """When a task that has waited for a worker since `queued` times out."""
+    patience = None if call.queue_timeout is None else queued + call.queue_timeout
+    return min(filter(None, (patience, deadline_of(call, issued))), default=None)

@@ -1,0 +1,193 @@
+"""Puts a worker together, connects it to its queues, and stops it gracefully."""
+
+import asyncio
+import contextlib
+import os
+import socket
+from collections.abc import AsyncIterator
+
+from durabbit.backend import messages, routes, tickets
+from durabbit.backend.backend import Backend
+from durabbit.backend.background import Background
+from durabbit.backend.messages import Ask, Hint, Queued, Tell, Wake, Work
+from durabbit.client.client import Client
+from durabbit.definitions.catalog import Catalog
+from durabbit.errors import ConfigurationError, Unavailable
+from durabbit.history import events as ev
+from durabbit.ports.store import NewRun, Peer
+from durabbit.ports.transport import Delivery
+from durabbit.telemetry.logs import log
+from durabbit.worker.activities import Activities
+from durabbit.worker.cache import Cache
+from durabbit.worker.claims import Claim, Claims, Stop
+from durabbit.worker.guard import Guard
+from durabbit.worker.intake import Intake
+from durabbit.worker.queries import Queries
+from durabbit.worker.runs import Runs
+from durabbit.worker.settings import Settings
+from durabbit.worker.settler import Settler
+from durabbit.worker.stepper import Stepper
+from durabbit.worker.sweeper import Agenda, Sweeper
+from durabbit.worker.tasks import Tasks
+
+_LAST_RECORDS_SECONDS = 5.0
+_HOUSEKEEPING_SECONDS = 5.0
+_PRUNED_AT_ONCE = 500
+
+
+class Worker:
+    def __init__(self, catalog: Catalog, backend: Backend, client: Client, settings: Settings) -> None:
+        self._catalog = catalog
+        self._backend = backend
+        self._settings = settings
+        self._run_routes = frozenset(settings.run_routes)
+        self._activity_routes = frozenset(settings.activity_routes)
+        self._resources: list[object] = []
+        self._loops = Background()
+        self._feeders = Background()
+        self._intake_loop = Background()
+        self._guard = Guard(settings.step_timeout)
+        self._cache = Cache(settings.cache, self._guard)
+        agenda = Agenda(backend.clock.now)
+        settler = Settler(backend, agenda.expect)
+        self.claims = Claims(backend, settings.lease)
+        self.activities = Activities(catalog, backend, self.claims, client, self._resources)
+        self.tasks = Tasks(backend, settings, self.claims, self.activities, settler, self._finish)
+        stepper = Stepper(catalog, backend, self._cache, self._guard, self.tasks, agenda.expect)
+        self.runs = Runs(backend, self._cache, stepper, Queries(backend, self._cache, self._guard, stepper), settler)
+        self.intake = Intake(backend, self.tasks, self._consume_activities, agenda.sweep_now)
+        self.sweeper = Sweeper(backend, settings, agenda, self.runs, self.tasks, self.intake)
+
+    async def _finish(self, claim: Claim, reply: ev.Reply) -> None:
+        await self.runs.finish(claim, reply)
+
+    # Starting and stopping
+
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        async with contextlib.AsyncExitStack() as stack:
+            for lifespan in self._catalog.lifespans:
+                yielded = await stack.enter_async_context(lifespan())
+                self._resources.extend(yielded if type(yielded) is tuple else [yielded])
+            stack.enter_context(self._guard)
+            stack.push_async_callback(self._halt)
+            await self._start()
+            try:
+                yield
+            finally:
+                await self._wind_down()
+
+    async def _start(self) -> None:
+        backend, settings = self._backend, self._settings
+        await backend.persist(self._register, settings.lease)
+        await backend.persist(backend.store.revive, settings.run_routes)
+        backend.worker = self
+        self._loops.spawn(self.claims.keep())
+        self._intake_loop.spawn(self.intake.run())
+        for queue in settings.queues if settings.run_routes else ():
+            await backend.transport.consume(routes.transport_queue(queue, routes.RUNS), self._on_run_message)
+        await self._consume_activities(True)
+        self._feeders.spawn(self.sweeper.run())
+        self._feeders.spawn(self._keep_house())
+        log.info("worker for app %r is ready on queues %s", backend.app, ", ".join(settings.queues))
+
+    async def _wind_down(self) -> None:
+        backend, settings = self._backend, self._settings
+        grace_ends = asyncio.get_running_loop().time() + settings.grace
+        self.tasks.accepting = False
+        self.intake.stir()
+        await self._feeders.cancel()
+        with contextlib.suppress(Unavailable, TimeoutError):
+            async with asyncio.timeout(_LAST_RECORDS_SECONDS):
+                for queue in settings.queues:
+                    await backend.transport.pause(routes.transport_queue(queue, routes.RUNS))
+                await self._register(0)
+        await self._intake_loop.drain(_LAST_RECORDS_SECONDS)
+        await self.runs.tasks.drain(_LAST_RECORDS_SECONDS)
+        if attempts := sum(claim.stop is not None for claim in self.claims.held.values()):
+            log.info("stopping: %d running attempts have %g s to finish", attempts, settings.grace)
+        await self.tasks.running.drain(max(grace_ends - asyncio.get_running_loop().time(), 0.001))
+        for claim in list(self.claims.held.values()):
+            if claim.stop:
+                claim.stop(Stop.SHUTDOWN, "shutdown")
+        await self.tasks.running.drain(_LAST_RECORDS_SECONDS)
+        await self.runs.tasks.drain(_LAST_RECORDS_SECONDS)
+
+    async def _halt(self) -> None:
+        self._backend.worker = None
+        self.tasks.accepting = False
+        for tasks in (self._feeders, self._intake_loop, self.runs.tasks, self.tasks.running, self._loops):
+            await tasks.cancel()
+        await self.runs.tasks.cancel()
+        self._cache.evict_idle(0)
+
+    async def _register(self, lease: float) -> None:
+        info = tickets.WorkerInfo(socket.gethostname(), os.getpid(), [*self._run_routes, *self._activity_routes])
+        await self._backend.store.register(self._backend.app, Peer(self._backend.address, ev.encode(info)), lease)
+
+    async def _keep_house(self) -> None:
+        lease = self._settings.lease
+        while True:
+            await self._backend.persist(self.prune)
+            await asyncio.sleep(min(lease / 3, _HOUSEKEEPING_SECONDS, max(self._catalog.retention or lease, 1)))
+            self._cache.evict_idle()
+            await self._backend.persist(self._register, lease)
+
+    async def prune(self) -> None:
+        backend, retention = self._backend, self._catalog.retention
+        for _ in range(0 if retention is None else 20):
+            before = backend.clock.now() - (retention or 0)
+            if await backend.store.prune(backend.app, before, _PRUNED_AT_ONCE) < _PRUNED_AT_ONCE:
+                return
+
+    # What the backend calls
+
+    def serves(self, route: str) -> bool:
+        return self.tasks.accepting and route in self._run_routes
+
+    def adopt(self, new: NewRun, started: ev.RunStarted) -> None:
+        self.runs.adopt(new, started)
+
+    def receive(self, hint: Queued | Tell) -> None:
+        match hint:
+            case Wake():
+                self.runs.wake(hint.run_id)
+            case Tell():
+                self.claims.tell(hint)
+            case Ask():
+                self.runs.ask(hint)
+            case Work():
+                self.tasks.claim_chore(hint.task_id).add_done_callback(asyncio.Future.exception)
+
+    # Messages from the queues. A hint for a name that this worker does not know is dropped, and the sweeper
+    # of a worker that knows it finds the work.
+
+    async def _consume_activities(self, wanted: bool) -> None:
+        transport = self._backend.transport
+        for queue in self._settings.queues if self._activity_routes else ():
+            name = routes.transport_queue(queue, routes.ACTIVITIES)
+            await (transport.consume(name, self._on_activity_message) if wanted else transport.pause(name))
+
+    def _on_activity_message(self, delivery: Delivery) -> None:
+        if (hints := self._unpack(delivery)) is not None:
+            known = [each for each in hints if isinstance(each, Work) and each.route in self._activity_routes]
+            self.intake.deliver(delivery, known)
+
+    def _on_run_message(self, delivery: Delivery) -> None:
+        if (hints := self._unpack(delivery)) is not None and self.tasks.accepting:
+            self._feeders.spawn(self._admit(delivery, hints))
+
+    async def _admit(self, delivery: Delivery, hints: list[Hint]) -> None:
+        await self.runs.room()
+        for hint in hints:
+            if isinstance(hint, Queued) and hint.route in self._run_routes:
+                self.receive(hint)
+        await delivery.ack()
+
+    def _unpack(self, delivery: Delivery) -> list[Hint] | None:
+        try:
+            return messages.unpack(self._backend.identity, delivery.body)
+        except ConfigurationError as error:
+            log.error("a message was moved to the dead-letter queue: %s", error)
+            self._backend.background.spawn(delivery.reject())
+            return None
