@@ -4,6 +4,7 @@ import inspect
 import os
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import Any, ParamSpec, Protocol, TypeVar, Unpack, overload
 
 from durabbit.backend.backend import Backend
@@ -76,7 +77,9 @@ class App:
         """Declare an activity: an `async def`, or a plain `def`, which runs in a thread."""
 
         def declare(function: Callable[..., Any]) -> Activity[..., Any]:
-            activity: Activity[..., Any] = Activity(function, declared(ActivitySettings(name=_name(function)), options))
+            activity: Activity[..., Any] = Activity(
+                function, declared(ActivitySettings(name=_name(function)), options)
+            )
             self._catalog.add(activity)
             return activity
 
@@ -91,7 +94,9 @@ class App:
         """Declare a workflow."""
 
         def declare(function: Callable[..., Any]) -> Workflow[..., Any]:
-            workflow: Workflow[..., Any] = Workflow(function, declared(WorkflowSettings(name=_name(function)), options))
+            workflow: Workflow[..., Any] = Workflow(
+                function, declared(WorkflowSettings(name=_name(function)), options)
+            )
             if not inspect.iscoroutinefunction(function):
                 raise ConfigurationError(f"workflow {workflow.name!r} must be an `async def`")
             self._catalog.add(workflow)
@@ -144,7 +149,7 @@ class App:
         self._catalog.check()
         store = _first_given(store, os.environ.get("DURABBIT_STORE"), self._store, DEFAULT_STORE)
         broker = _first_given(broker, os.environ.get("DURABBIT_BROKER"), self._broker, NO_BROKER)
-        return Backend(self.name, registry.store_for(store), broker, Clock())
+        return Backend(self.name, registry.store_for(store), partial(registry.transport_for, broker), Clock())
 
 
 def _first_given(*urls: object) -> str:

@@ -17,7 +17,6 @@ from durabbit.backend.outage import Persistence
 from durabbit.backend.outbox import Outbox
 from durabbit.errors import ConfigurationError, Unavailable
 from durabbit.history import events as ev
-from durabbit.ports import registry
 from durabbit.ports.store import Changed, Loaded, NewRun, Post, Store
 from durabbit.ports.transport import Transport, Wiring
 from durabbit.telemetry.logs import log
@@ -39,18 +38,23 @@ class LocalWorker(Protocol):
 
 
 class Backend:
-    def __init__(self, app: str, store: Store, broker: str, clock: Clock) -> None:
+    def __init__(
+        self, app: str, store: Store, transport: Callable[[Wiring], Transport], clock: Clock
+    ) -> None:
         self.app = app
         self.store = store
         self.clock = clock
-        self.transport: Transport = registry.transport_for(broker, Wiring(app, self._on_message, self._peers))
+        self.transport = transport(Wiring(app, self._on_message, self._peers))
         self.identity = ""
         self.background = Background()
         self.persist = Persistence()
         self.worker: LocalWorker | None = None
         self.on_news: Callable[[Closed | Answer], None] = lambda news: None
         self.start: Batcher[NewRun, bool] = Batcher(
-            self.background, store.start, size=lambda new: sum(map(len, new.events))
+            self.background,
+            store.start,
+            key=lambda new: new.run_id,
+            size=lambda new: sum(map(len, new.events)),
         )
         self.post: Batcher[Post, str] = Batcher(
             self.background, store.post, key=lambda post: post.run_id, size=lambda post: len(post.body)

@@ -25,7 +25,12 @@ async def history(backend: Backend, run: Run, *, earlier: bool = False) -> list[
     loaded = await backend.load((run.run_id, -1 if earlier else 0))
     if loaded is None:
         raise NotFound(f"run {run.id!r} has been deleted")
-    return [ev.decode(body) for body in (*loaded.events, *loaded.inbox)]
+    bodies = [*loaded.events, *loaded.inbox]
+    if (
+        loaded.inbox and loaded.run.outcome == loaded.events[-1]
+    ):  # They came too late, and the end stays last.
+        bodies.append(bodies.pop(len(loaded.events) - 1))
+    return [ev.decode(body) for body in bodies]
 
 
 async def post(backend: Backend, run: Run, event: ev.Event, key: str | None = None) -> bool:

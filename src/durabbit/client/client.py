@@ -76,7 +76,9 @@ class Client:
 
     def get(self, id: str, workflow: Workflow[..., Any] | None = None) -> Run[Any]:
         """A handle on the latest run with this id. With the workflow, its result is typed."""
-        return self._handle(identifier(id, "a run's id"), workflow._signature.result if workflow else _UNTYPED)
+        return self._handle(
+            identifier(id, "a run's id"), workflow._signature.result if workflow else _UNTYPED
+        )
 
     async def workflow(self, name: str) -> Workflow[..., Any]:
         """A workflow by its name, to give it options. Its code need not be in this app."""
@@ -87,7 +89,9 @@ class Client:
         queues = [route.queue for route in served if route.kind == routes.RUNS and route.name == name]
         known = {*defined, *(route.name for route in served if route.kind == routes.RUNS)}
         if known and not queues:
-            raise NotFound(f"app {self._catalog.app!r} has no workflow named {name!r}. {suggest(name, known)}")
+            raise NotFound(
+                f"app {self._catalog.app!r} has no workflow named {name!r}. {suggest(name, known)}"
+            )
         queue = queues[0] if queues and options.DEFAULT_QUEUE not in queues else options.DEFAULT_QUEUE
         return Workflow(_known_by_name, WorkflowSettings(name=name, queue=queue))
 
@@ -100,7 +104,9 @@ class Client:
     ) -> AsyncIterator[RunInfo]:
         """The app's runs that match every filter, newest first."""
         status = None if status is None else choice(Status, status, "status")
-        name = workflow.name if isinstance(workflow, Workflow) else workflow and identifier(workflow, "workflow")
+        name = (
+            workflow.name if isinstance(workflow, Workflow) else workflow and identifier(workflow, "workflow")
+        )
         wanted, before = options.labels(labels, "labels"), None
         while page := await self._backend.store.runs(
             self._catalog.app, status=status, workflow=name, labels=wanted, before=before, limit=_PAGE
@@ -125,10 +131,14 @@ class Client:
         limit, now = self._catalog.max_payload, self._backend.now()
         launch = workflow._launch(args, kwargs, limit)
         id = workflow._settings.id or f"{workflow.name[:100]}-{uuid.uuid4().hex}"
-        wish = launching.Start(launching.first_event(id, launching.new_run_id(now), workflow.name, launch, now), launch)
+        wish = launching.Start(
+            launching.first_event(id, launching.new_run_id(now), workflow.name, launch, now), launch
+        )
         if workflow._first_signal:
             signal, value, key = workflow._first_signal
-            wish.signal = ev.SignalReceived(at=now, name=signal.name, value=signal._value.encode_within(value, limit))
+            wish.signal = ev.SignalReceived(
+                at=now, name=signal.name, value=signal._value.encode_within(value, limit)
+            )
             wish.signal_key = steering.signal_key(signal.name, key)
         return wish
 
@@ -137,5 +147,7 @@ class Client:
         run_id = (wish.joined or wish.started).run_id
         return self._handle(wish.started.id, workflow._signature.result, run_id, wish.joined is None)
 
-    def _handle(self, id: str, result: Codec[Any], run_id: str | None = None, created: bool = False) -> Run[Any]:
+    def _handle(
+        self, id: str, result: Codec[Any], run_id: str | None = None, created: bool = False
+    ) -> Run[Any]:
         return Run(self._backend, self._waiting, self._catalog.max_payload, id, result, run_id, created)

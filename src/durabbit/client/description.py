@@ -81,7 +81,9 @@ def _pending(task: Task) -> PendingActivity | None:
     idle = "retrying" if progress.last_error else "queued"
     state = "cancelling" if task.cancelled else "running" if task.holder else idle
     retry_at = ev.moment(task.due) if state == "retrying" else None
-    return PendingActivity(call.name, call.queue, state, progress.retry.attempt, retry_at, progress.last_error)
+    return PendingActivity(
+        call.name, call.queue, state, progress.retry.attempt, retry_at, progress.last_error
+    )
 
 
 def _no_worker(route: Route) -> str:

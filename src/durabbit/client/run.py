@@ -138,11 +138,15 @@ class Run(Generic[R]):
     @overload
     async def signal(self, signal: str, value: object = None, *, key: str | None = None) -> None: ...
 
-    async def signal(self, signal: Signal[Any] | str, value: object = None, *, key: str | None = None) -> None:
+    async def signal(
+        self, signal: Signal[Any] | str, value: object = None, *, key: str | None = None
+    ) -> None:
         """Returns once the signal is committed. Signals with one key take effect once."""
         signal = as_signal(signal)
         raw = signal._value.encode_within(value, self._max_payload)
-        await steering.signal(self._backend, await self._locate(), signal.name, raw, _key(key), spans.current())
+        await steering.signal(
+            self._backend, await self._locate(), signal.name, raw, _key(key), spans.current()
+        )
 
     @overload
     async def query(self, query: Query[T], *, timeout: Duration = 10) -> T: ...
@@ -171,7 +175,9 @@ class Run(Generic[R]):
     @overload
     async def update(self, update: str, value: object = None, *, key: str | None = None) -> Any: ...
 
-    async def update(self, update: Update[Any, Any] | str, value: object = None, *, key: str | None = None) -> Any:
+    async def update(
+        self, update: Update[Any, Any] | str, value: object = None, *, key: str | None = None
+    ) -> Any:
         """Wait for the run's handler to finish. Updates with one key take effect once, and share a result."""
         update, backend = as_update(update), self._backend
         raw, run = update._value.encode_within(value, self._max_payload), await self._locate()
@@ -212,7 +218,9 @@ class Run(Generic[R]):
             return answer.value
         if answer.refused:
             raise refusal_of(failure, f"run {self.id!r}: ")
-        raise HandlerFailed(f"{what} to run {self.id!r} failed", failure.type, failure.message, failure.traceback)
+        raise HandlerFailed(
+            f"{what} to run {self.id!r} failed", failure.type, failure.message, failure.traceback
+        )
 
 
 def _key(key: str | None) -> str | None:

@@ -124,7 +124,9 @@ def labels(value: object, what: str) -> dict[str, str]:
         return {}
     if not isinstance(value, Mapping) or len(value) > MAX_LABELS:
         raise ConfigurationError(f"{what} must be a mapping of at most {MAX_LABELS} strings to strings")
-    return {identifier(key, f"a key in {what}"): identifier(value[key], f"{key!r} in {what}") for key in value}
+    return {
+        identifier(key, f"a key in {what}"): identifier(value[key], f"{key!r} in {what}") for key in value
+    }
 
 
 def _exception_classes(value: object, what: str) -> tuple[type[Exception], ...]:

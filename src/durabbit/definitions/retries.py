@@ -47,12 +47,16 @@ class Policy:
     def rejects(self, result: object, state: RetryState, now: float) -> bool:
         return bool(self.retry(_call_state(state, now, result, failed=False)))
 
-    def next_wait(self, outcome: object, state: RetryState, now: float, *, failed: bool = True) -> float | None:
+    def next_wait(
+        self, outcome: object, state: RetryState, now: float, *, failed: bool = True
+    ) -> float | None:
         """The seconds before the next attempt, or None to give up."""
         call = _call_state(state, now, outcome, failed=failed)
         if failed and not isinstance(outcome, tenacity.TryAgain | RetryAfter) and not self.retry(call):
             return None
-        wait = outcome.seconds if isinstance(outcome, RetryAfter) else float(self.wait(call) if self.wait else 0)
+        wait = (
+            outcome.seconds if isinstance(outcome, RetryAfter) else float(self.wait(call) if self.wait else 0)
+        )
         if math.isnan(wait):
             raise ValueError("the wait strategy returned NaN")
         call.upcoming_sleep = min(max(wait, 0.0), MAX_SECONDS)

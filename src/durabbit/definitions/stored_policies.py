@@ -74,7 +74,9 @@ def _store(strategy: object, what: str) -> dict[str, Any]:
             listed = classes if isinstance(classes, tuple) else getattr(classes, "__args__", (classes,))
             return {"is": name, "classes": [_class_name(each) for each in listed]}
         if name in _ARGUMENTS:
-            values = {each: getattr(strategy, _ATTRIBUTES.get((name, each), each)) for each in _ARGUMENTS[name]}
+            values = {
+                each: getattr(strategy, _ATTRIBUTES.get((name, each), each)) for each in _ARGUMENTS[name]
+            }
             return {"is": name, "with": {each: _store_value(value) for each, value in values.items()}}
     raise ConfigurationError(
         f"{what} cannot be stored as data, because {name} holds code. "

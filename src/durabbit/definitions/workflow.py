@@ -89,7 +89,9 @@ class Workflow(Definition[WorkflowSettings], Generic[P, R]):
             labels=settings.labels,
         )
 
-    async def _run_child(self, args: Sequence[object], kwargs: Mapping[str, object], site: frames.Site) -> Any:
+    async def _run_child(
+        self, args: Sequence[object], kwargs: Mapping[str, object], site: frames.Site
+    ) -> Any:
         instance = current_instance(f"awaiting workflow {self.name!r}")
         child = await self._schedule(instance, args, kwargs, site)
         return await instance.other_runs.result(child, self._signature.result)
@@ -107,9 +109,13 @@ class Workflow(Definition[WorkflowSettings], Generic[P, R]):
     ) -> Child:
         settings = self._settings
         if self._first_signal:
-            raise ConfigurationError("with_signal is for client.start. Start the child, then signal its handle.")
+            raise ConfigurationError(
+                "with_signal is for client.start. Start the child, then signal its handle."
+            )
         if settings.id == instance.started.id:
-            raise ConfigurationError(f"run {settings.id!r} cannot be its own child: give the child another id")
+            raise ConfigurationError(
+                f"run {settings.id!r} cannot be its own child: give the child another id"
+            )
         scheduled = ev.ChildScheduled(
             at=instance.journal.now,
             number=0,

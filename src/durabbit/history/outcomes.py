@@ -6,7 +6,14 @@ from durabbit import errors
 from durabbit.history import events as ev
 from durabbit.history.failures import Failure
 
-_REFUSALS = (errors.NondeterminismError, errors.NotFound, errors.RunClosed, errors.RunFull, errors.AlreadyStarted, errors.UpdateRejected)
+_REFUSALS = (
+    errors.NondeterminismError,
+    errors.NotFound,
+    errors.RunClosed,
+    errors.RunFull,
+    errors.AlreadyStarted,
+    errors.UpdateRejected,
+)
 
 
 def result_of(id: str, outcome: ev.Event) -> Raw:

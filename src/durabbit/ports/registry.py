@@ -4,12 +4,15 @@ import re
 from functools import cache
 from importlib.metadata import entry_points
 from typing import Any, cast
+from urllib.parse import urlsplit
 
 from durabbit.errors import ConfigurationError
 from durabbit.ports.store import Store
 from durabbit.ports.transport import Transport, Wiring
 
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9]*)(\+[A-Za-z0-9+]*)?://")
+_HOST = r"(\[[^]]*\]|[^:@,\s]*)(:\d{1,5})?"
+_AUTHORITY = re.compile(rf"([^@]*@)?{_HOST}(,{_HOST})*")
 _EXAMPLES = {"store": "postgresql://user:password@host/database", "broker": "amqp://user:password@host/"}
 
 
@@ -23,9 +26,26 @@ def transport_for(url: str, wiring: Wiring) -> Transport:
     return cast(Transport, adapter(url, wiring))
 
 
-def redact(url: str) -> str:
-    """The URL without its password, even one with unescaped marks in it, and without its query."""
-    return re.sub(r"(://[^:/@]*):.*@", r"\1:***@", url, flags=re.DOTALL).partition("?")[0]
+def shown(url: str, role: str) -> str:
+    """A server's URL for messages: without its password and its query.
+
+    One that does not parse is refused here, since a driver's own error could quote a part of the password.
+    """
+    try:
+        parts = urlsplit(url)
+    except ValueError:
+        parts = None
+    if (
+        parts is None
+        or not _AUTHORITY.fullmatch(parts.netloc)
+        or "@" in parts.path + parts.fragment
+        or ("@" in parts.query and "@" not in parts.netloc and ":" in parts.netloc)
+    ):
+        raise ConfigurationError(
+            f"the {role} URL is not of the form {_EXAMPLES[role]}. A port must be a number, and the marks "
+            "@ / ? # in a password must be written %40 %2F %3F %23."
+        )
+    return re.sub(r"(://[^:/@]*):[^/]*@", r"\1:***@", url).partition("?")[0]
 
 
 def _resolve(role: str, group: str, url: str) -> tuple[Any, str]:

@@ -15,7 +15,7 @@ from typing import Protocol
 from msgspec import Struct
 
 
-class Run(Struct, kw_only=True):
+class Run(Struct):
     run_id: str
     id: str
     generation: int
@@ -23,7 +23,6 @@ class Run(Struct, kw_only=True):
     workflow: str
     route: str
     status: str
-    labels: dict[str, str]
     created: float
     closed: float | None
     seq: int
@@ -37,6 +36,7 @@ class Run(Struct, kw_only=True):
     stall: str | None
     stalls: int
     """How many steps in a row have stalled."""
+    labels: dict[str, str]
 
 
 class Post(Struct):
@@ -93,7 +93,7 @@ class NewTask(Struct, kw_only=True):
     """When it moves to its run's route if nobody holds it."""
 
 
-class Task(Struct, kw_only=True):
+class Task(Struct):
     id: str
     run_id: str
     route: str
@@ -128,9 +128,9 @@ class Renewal(Struct):
 class Step(Struct, kw_only=True):
     """What one step of a run changes.
 
-    It is refused as a whole unless the run is open and not paused, has `seq` events, has a `cancel`
-    exactly if `saw_cancel`, and each lease in `ended` is the latest. One that closes the run is also
-    refused if it leaves anything in the inbox.
+    It is refused as a whole unless the run is open and not paused, has this `seq` and `taken`, has a `cancel`
+    exactly if `saw_cancel`, and each lease in `ended` is the latest. It is also refused if it is `blind` and
+    the inbox holds a bounded post, or if it closes the run and leaves one that is not bounded.
 
     It releases the run's holder, and leaves it due now if the inbox holds more, unless it `waits`. A
     cancelled task moves to its run's route and, unless held, is due now. Closing a run cancels the tasks
@@ -141,13 +141,17 @@ class Step(Struct, kw_only=True):
     seq: int
     taken: int
     saw_cancel: bool
+    blind: bool = False
+    """Whether it was made without reading the inbox."""
+    takes: int = 0
+    """How many entries leave the inbox."""
     status: str = "running"
     due: float | None = None
     room: int | None = None
-    """How many more bounded posts the run takes, beyond `taken`. None leaves it as it is."""
+    """How many more bounded posts the run takes, beyond `taken_after`. None leaves it as it is."""
     events: list[bytes] = []
     put_back: list[bytes] = []
-    """Bodies for the inbox positions just after `taken`, in place of what is there."""
+    """Bodies for the front of the inbox."""
     outcome: bytes | None = None
     """Set to close the run."""
     stall: str | None = None
@@ -160,6 +164,10 @@ class Step(Struct, kw_only=True):
     """Tasks to delete."""
     replies: list[tuple[str, bytes]] = []
     """Answers to posts, by key."""
+
+    @property
+    def taken_after(self) -> int:
+        return self.taken + self.takes - len(self.put_back)
 
 
 class Changed(Struct):
@@ -219,7 +227,7 @@ class Store(Protocol):
     # Runs, from outside
 
     async def start(self, runs: Sequence[NewRun]) -> list[bool]:
-        """Make each run unless its id has a run of that generation or later. Ids may repeat."""
+        """Make each run whose generation is the next for its id, which is 1 if it has none. Ids may repeat."""
 
     async def find(self, app: str, id: str, run_id: str | None = None) -> Run | None:
         """The run of the latest generation, or the one with `run_id`."""
@@ -277,7 +285,7 @@ class Store(Protocol):
     async def prune(self, app: str, before: float, limit: int) -> int:
         """Delete up to `limit` runs that closed before this time and have no task, and count them.
 
-        Also delete the earlier histories and old keys of up to `limit` runs that last restarted before it.
+        Of up to `limit` open runs, also delete the histories that ended before it, and the keys as old.
         """
 
     # Runs, from a worker
@@ -313,8 +321,11 @@ class Store(Protocol):
     async def due_tasks(self, routes: Sequence[str], horizon: float, limit: int) -> list[Due]:
         """The tasks that are due by `horizon`, earliest first, without those of paused runs."""
 
-    async def expire_tasks(self, app: str) -> None:
-        """Move each task past its `expires`, with no running lease, to its run's route, due now."""
+    async def expire_tasks(self, app: str) -> float | None:
+        """Move each task past its `expires`, with no running lease, to its run's route, due now.
+
+        Returns the next `expires` to come.
+        """
 
     # Workers
 

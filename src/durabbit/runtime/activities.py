@@ -29,7 +29,9 @@ class Activities:
         journal.record(scheduled, site)
 
         def tell() -> None:
-            journal.record(ev.ActivityCancelRequested(at=journal.now, number=number, name=scheduled.name), site)
+            journal.record(
+                ev.ActivityCancelRequested(at=journal.now, number=number, name=scheduled.name), site
+            )
 
         calls.open[number] = scheduled
         self._waits[number] = wait = CallFuture(calls, scheduled.cancel, tell)
@@ -42,7 +44,9 @@ class Activities:
         try:
             return result.decode(ended.result)
         except errors.InvalidPayload as error:
-            calls.loop.halt(f"{error}. It was recorded for the call at {site}: make the annotation accept it.")
+            calls.loop.halt(
+                f"{error}. It was recorded for the call at {site}: make the annotation accept it."
+            )
 
     def was_told(self, number: int) -> bool:
         return number in self._waits and self._waits[number].told

@@ -131,7 +131,9 @@ class Execution:
             yield progress
         yield progress
 
-    def _enter(self, arrivals: Sequence[ev.Event], now: datetime, until: datetime, progress: Progress) -> None:
+    def _enter(
+        self, arrivals: Sequence[ev.Event], now: datetime, until: datetime, progress: Progress
+    ) -> None:
         # A cancel goes first, so that the function is entered in a cancelled scope and starts nothing.
         cancels = [index for index, event in enumerate(arrivals) if isinstance(event, ev.CancelRequested)]
         if cancels:

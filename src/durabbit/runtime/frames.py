@@ -120,5 +120,9 @@ def in_cleanup() -> bool:
 @lru_cache(maxsize=256)
 def _finally_lines(code: CodeType) -> frozenset[int | None]:
     """The compiler writes a `finally` block once for each way into it, so its calls appear twice."""
-    calls = Counter(each.positions for each in dis.get_instructions(code) if each.opname == "GET_AWAITABLE" and not each.arg)
+    calls = Counter(
+        each.positions
+        for each in dis.get_instructions(code)
+        if each.opname == "GET_AWAITABLE" and not each.arg
+    )
     return frozenset(where.lineno for where, copies in calls.items() if where and copies > 1)

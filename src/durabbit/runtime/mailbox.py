@@ -76,7 +76,9 @@ class Mailbox:
 
     def _set_aside(self, signal: ev.SignalReceived, problem: str) -> None:
         journal = self._journal
-        journal.record(ev.SignalSetAside(at=journal.now, name=signal.name, value=signal.value, problem=problem))
+        journal.record(
+            ev.SignalSetAside(at=journal.now, name=signal.name, value=signal.value, problem=problem)
+        )
         journal.warn(f"a signal was set aside, and stays in the history: {problem}")
 
     # Queries
@@ -108,7 +110,9 @@ class Mailbox:
         """Why the update is rejected, if it is. Replay never asks, since only accepted ones are recorded."""
         name = event.name
         if (handler := self.updates.get(name)) is None:
-            return refusal(UpdateRejected, f"it has no handler for update {name!r}. {suggest(name, self.updates)}")
+            return refusal(
+                UpdateRejected, f"it has no handler for update {name!r}. {suggest(name, self.updates)}"
+            )
         try:
             value = handler.value.decode(event.value)
             if handler.validate and self._read(handler.validate, value) is False:

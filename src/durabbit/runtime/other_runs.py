@@ -103,7 +103,12 @@ class OtherRuns:
     def _send_cancel(self, child: Child) -> None:
         scheduled, reason = child.scheduled, self._calls.loop.root.reason
         cancel = ev.CancelSent(
-            at=scheduled.at, number=0, name=scheduled.name, id=scheduled.id, run_id=child.run_id, reason=reason
+            at=scheduled.at,
+            number=0,
+            name=scheduled.name,
+            id=scheduled.id,
+            run_id=child.run_id,
+            reason=reason,
         )
         self._record(cancel, child.site)
 

@@ -43,7 +43,12 @@ class Attempt:
         self._alarms: list[Alarm] = []
 
     async def run(
-        self, function: Callable[..., Any], args: list[Any], kwargs: dict[str, Any], context: Context, left: float | None
+        self,
+        function: Callable[..., Any],
+        args: list[Any],
+        kwargs: dict[str, Any],
+        context: Context,
+        left: float | None,
     ) -> Ended:
         """`left` is what remains of the total timeout."""
         call = self._call
@@ -52,7 +57,9 @@ class Attempt:
             self._task.add_done_callback(self._on_task_done)
         else:
             target = self._in_thread, function, args, kwargs
-            threading.Thread(target=context.run, args=target, name=f"durabbit-{call.name}", daemon=True).start()
+            threading.Thread(
+                target=context.run, args=target, name=f"durabbit-{call.name}", daemon=True
+            ).start()
         if left is not None:
             self._set_alarm(left, lambda: self.stop(Stop.TOTAL_TIMEOUT, "total_timeout"))
         if call.timeout is not None:

@@ -32,6 +32,8 @@ class CachedRun:
     taken: int = 0
     shared_until: float = 0.0
     """Until when to expect other workers to take steps of this run."""
+    signalled_until: float = 0.0
+    """Until when to expect signals or updates in its inbox."""
     last_used: float = 0.0
 
     # What is to be done

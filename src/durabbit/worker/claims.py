@@ -45,7 +45,12 @@ class Claim:
 
     def cancel(self, reason: str | None, trace: ev.Carrier | None) -> None:
         job, told, self.cancelled = self.ticket.job, self.cancelled, True
-        if self.stop and not told and isinstance(job, ev.ActivityScheduled) and job.cancel != CancelMode.ABANDON:
+        if (
+            self.stop
+            and not told
+            and isinstance(job, ev.ActivityScheduled)
+            and job.cancel != CancelMode.ABANDON
+        ):
             self.cancel_trace = trace
             self.stop(Stop.CANCEL, reason)
             attributes = {names.ID: self.ticket.id, names.ACTIVITY: job.name, names.REASON: reason}

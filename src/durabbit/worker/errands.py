@@ -36,7 +36,9 @@ class Errand:
                 key = job.key or tickets.task_id(self._run_id, job.number)
                 await steering.signal(backend, target, job.name, job.value, key, trace)
         except (AlreadyStarted, NotFound, RunClosed, RunFull) as error:
-            return ev.Refused(at=backend.now(), number=job.number, failure=Failure(type(error).__name__, str(error)))
+            return ev.Refused(
+                at=backend.now(), number=job.number, failure=Failure(type(error).__name__, str(error))
+            )
         return ev.Delivered(at=backend.now(), number=job.number)
 
     def _child_run_id(self, child: ev.ChildScheduled) -> str:
@@ -45,13 +47,17 @@ class Errand:
 
     async def _start_child(self, child: ev.ChildScheduled) -> ev.Reply:
         backend = self._backend
-        started = launching.first_event(child.id, self._child_run_id(child), child.name, child.launch, backend.now())
+        started = launching.first_event(
+            child.id, self._child_run_id(child), child.name, child.launch, backend.now()
+        )
         started.parent = ev.Parent(self._ticket.id, self._run_id, child.number)
         await launching.start(backend, wish := launching.Start(started, child.launch), self._ticket.trace)
         if wish.joined:
             await self._follow(wish.joined, started.parent)
         run_id = (wish.joined or started).run_id
-        return ev.ChildStarted(at=backend.now(), number=child.number, run_id=run_id, created=wish.joined is None)
+        return ev.ChildStarted(
+            at=backend.now(), number=child.number, run_id=run_id, created=wish.joined is None
+        )
 
     async def _follow(self, run: Run, follower: ev.Parent) -> None:
         try:
@@ -65,7 +71,9 @@ class Errand:
         assert isinstance(outcome, ev.AnyOutcome)
         news = ev.ChildClosed(at=self._backend.now(), number=follower.number, outcome=outcome)
         with contextlib.suppress(NotFound, RunClosed):
-            await steering.post(self._backend, await steering.locate(self._backend, follower.id, follower.run_id), news)
+            await steering.post(
+                self._backend, await steering.locate(self._backend, follower.id, follower.run_id), news
+            )
 
     async def _wind_up(self, job: WindUp) -> None:
         relatives, outcome = (job.relatives, job.outcome) if job.relatives else await self._read_relatives()

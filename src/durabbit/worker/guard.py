@@ -24,9 +24,14 @@ _FORBIDDEN = {
     "builtins.input": "input",
     "_thread.start_new_thread": "Thread.start",
     "_thread.start_joinable_thread": "Thread.start",
-    **{f"os.{call}": f"os.{call}" for call in ("system", "exec", "fork", "posix_spawn", "listdir", "scandir")},
+    **{
+        f"os.{call}": f"os.{call}" for call in ("system", "exec", "fork", "posix_spawn", "listdir", "scandir")
+    },
     **{f"os.{call}": f"os.{call}" for call in ("remove", "rename", "mkdir", "rmdir")},
-    **{f"socket.{call}": f"socket.{call}" for call in ("connect", "bind", "sendto", "getaddrinfo", "gethostbyname")},
+    **{
+        f"socket.{call}": f"socket.{call}"
+        for call in ("connect", "bind", "sendto", "getaddrinfo", "gethostbyname")
+    },
     **{call: call for call in ("subprocess.Popen", "sqlite3.connect", "time.sleep")},
 }
 # These read or write files in ways that change nothing that the workflow can see.

@@ -40,11 +40,11 @@ class Plan:
     answers: list[tuple[str, Answer]] = field(default_factory=list)
     successor: ev.RunStarted | None = None
 
-    def add(self, progress: Progress, rest: Sequence[ev.Event], policy: Policy, *, from_inbox: bool) -> None:
+    def add(self, progress: Progress, rest: Sequence[ev.Event], policy: Policy) -> None:
         """`rest` are the arrivals that the ending cut off."""
         execution, step = self.execution, self.step
         self.events = events = progress.events
-        step.taken += progress.taken if from_inbox else 0
+        step.takes = 0 if step.blind else progress.taken
         self._answer_updates(progress)
         if execution.ending is None:
             self._issue_tasks()
@@ -54,7 +54,7 @@ class Plan:
                 limits.MAX_EVENTS - execution.length,
             )
         else:
-            self._end(execution.ending, rest, policy, from_inbox)
+            self._end(execution.ending, rest, policy)
         step.events = [ev.encode(event) for event in events]
         step.new_tasks = [task for task, _ in self.tasks.values()]
 
@@ -65,7 +65,11 @@ class Plan:
             for update, objection in progress.rejected
         ]
         answers.extend(
-            (ended.key, callers.pop(ended.key, None), Answer(f"{run_id}/{ended.key}", ended.result, ended.failure))
+            (
+                ended.key,
+                callers.pop(ended.key, None),
+                Answer(f"{run_id}/{ended.key}", ended.result, ended.failure),
+            )
             for ended in progress.events
             if isinstance(ended, ev.UpdateEnded)
         )
@@ -77,7 +81,9 @@ class Plan:
         calls = {event.number: event for event in self.events if isinstance(event, ev.Call)}
         if any(isinstance(event, ev.RunReset) for event in self.events):
             # The copied history has calls under way, whose tasks went with the old run.
-            calls |= instance.calls.open | {each.number: each for each in instance.other_runs.started_children()}
+            calls |= instance.calls.open | {
+                each.number: each for each in instance.other_runs.started_children()
+            }
         for number, call in calls.items():
             assert isinstance(call, Job)
             self._issue(number, call, cancelled=instance.activities.was_told(number))
@@ -90,7 +96,12 @@ class Plan:
     def _issue(self, number: int | str, job: Job, *, cancelled: bool = False) -> None:
         backend, started, issued = self.backend, self.execution.started, self.now.timestamp()
         ticket = Ticket(
-            version=tickets.VERSION, id=started.id, home=self.route, issued=issued, job=job, trace=started.trace
+            version=tickets.VERSION,
+            id=started.id,
+            home=self.route,
+            issued=issued,
+            job=job,
+            trace=started.trace,
         )
         task = NewTask(
             id=tickets.task_id(self.step.run_id, number),
@@ -110,14 +121,14 @@ class Plan:
             task.holder, task.due = backend.address, lease_end
         self.tasks[task.id] = task, ticket
 
-    def _end(self, ending: ev.Ending, rest: Sequence[ev.Event], policy: Policy, from_inbox: bool) -> None:
+    def _end(self, ending: ev.Ending, rest: Sequence[ev.Event], policy: Policy) -> None:
         execution, step, events = self.execution, self.step, self.events
         next_run_id = f"{step.run_id}.{step.seq + len(events)}"
         self.successor = succession.successor(execution, next_run_id, policy, self.now)
-        if self.successor is None or not from_inbox:
+        if self.successor is None or step.blind:
             # They are kept in the history, unseen. A successor would take them from the inbox.
             events[-1:-1] = rest
-            step.taken += len(rest) if from_inbox else 0
+            step.takes += 0 if step.blind else len(rest)
             for event in rest:
                 execution.relatives.observe(event)
         relatives = execution.relatives
@@ -134,14 +145,15 @@ class Plan:
     def _restart(self, successor: ev.RunStarted) -> None:
         execution, step = self.execution, self.step
         if successor.retried is None:  # An endless workflow must not make an endless trace.
-            span = spans.begin(f"continue {successor.workflow}", None, {names.ID: successor.id}, link=successor.trace)
+            span = spans.begin(
+                f"continue {successor.workflow}", None, {names.ID: successor.id}, link=successor.trace
+            )
             successor.trace = spans.carrier_of(span)
             spans.end(span)
         route = routes.route(self.backend.app, successor.queue, routes.RUNS, successor.workflow)
         step.restart = step.seq + len(self.events), successor.workflow, route
         self.events.append(successor)
         step.put_back = [ev.encode(event) for event in succession.inheritance(execution, self.now)]
-        step.taken -= len(step.put_back)
         step.room = limits.MAX_UNRECEIVED_SIGNALS
         step.due = self.backend.after_grace()
         step.cancel_tasks = [tickets.task_id(step.run_id, number) for number in execution.instance.calls.open]

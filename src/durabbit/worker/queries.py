@@ -64,8 +64,10 @@ class Queries:
         for ask in asks:
             refused = ask.name not in instance.mailbox.queries
             value = instance.query(ask.name)
-            failed = isinstance(value, Failure)
-            answer = Answer(ask.ticket, failure=value, refused=refused) if failed else Answer(ask.ticket, value)
+            if isinstance(value, Failure):
+                answer = Answer(ask.ticket, failure=value, refused=refused)
+            else:
+                answer = Answer(ask.ticket, value)
             self._backend.outbox.send(ask.reply_to, answer)
             yield
 

@@ -90,7 +90,9 @@ class Stepper:
         """The fast path: one commit, and no read. False if it changed nothing, and the run must be loaded."""
         assert run.execution is not None
         saw_cancel = run.execution.instance.cancel is not None
-        step = Step(run_id=run.run_id, seq=run.seq, taken=run.taken, saw_cancel=saw_cancel, ended=ended)
+        step = Step(
+            run_id=run.run_id, seq=run.seq, taken=run.taken, saw_cancel=saw_cancel, blind=True, ended=ended
+        )
         try:
             return await self._advance(run, step, arrivals, None)
         except STALLS:
@@ -104,7 +106,9 @@ class Stepper:
         stored = loaded.run
         if stored.outcome is not None or stored.status == Status.PAUSED:
             return
-        step = Step(run_id=run.run_id, seq=stored.seq, taken=stored.taken, saw_cancel=stored.cancel is not None)
+        step = Step(
+            run_id=run.run_id, seq=stored.seq, taken=stored.taken, saw_cancel=stored.cancel is not None
+        )
         if Route.parse(stored.route).name not in self._catalog.workflows:  # It has continued as another.
             await self._put_off(run, step, loaded.now)
             self._backend.wake(run.run_id, stored.route)
@@ -121,7 +125,9 @@ class Stepper:
         except STALLS as error:
             self._cache.unload(run)
             step.status, step.stall = Status.STALLED, storable(str(error), MAX_TRACEBACK_CHARACTERS)
-            await self._put_off(run, step, loaded.now + min(2 ** min(stored.stalls + 1, 9), _LONGEST_STALL_PAUSE))
+            await self._put_off(
+                run, step, loaded.now + min(2 ** min(stored.stalls + 1, 9), _LONGEST_STALL_PAUSE)
+            )
             if step.stall != stored.stall:
                 log.error("run %r is stalled: %s", stored.id, step.stall)
 
@@ -146,11 +152,13 @@ class Stepper:
         work = execution.advance(arrivals, now, timers_until=None if store_time is None else now)
         progress = await self._guard.drive(execution.instance.loop, work)
         assert progress is not None
+        if any(isinstance(arrival, ev.SignalReceived | ev.UpdateRequested) for arrival in arrivals):
+            run.signalled_until = time.monotonic() + _SHARED_SECONDS
         plan = Plan(backend, self._dispatcher, execution, step, run.route, now)
         policy = self._catalog.workflows[execution.started.workflow]._settings.retry
         changed = None
         try:
-            plan.add(progress, arrivals[progress.taken :], policy, from_inbox=store_time is not None)
+            plan.add(progress, arrivals[progress.taken :], policy)
             changed = await self._commit(step)
         finally:
             if changed is None:
@@ -158,7 +166,7 @@ class Stepper:
                 for task, _ in plan.tasks.values():
                     self._dispatcher.unreserve(task)
         if changed:
-            run.seq, run.taken = step.seq + len(step.events), step.taken
+            run.seq, run.taken = step.seq + len(step.events), step.taken_after
             self._announce(run, plan, changed)
             _report(plan)
         return changed is not None

@@ -11,7 +11,9 @@ from durabbit.runtime.execution import Execution
 from durabbit.telemetry.logs import log
 
 
-def successor(execution: Execution, run_id: str, declared: retries.Policy, now: datetime) -> ev.RunStarted | None:
+def successor(
+    execution: Execution, run_id: str, declared: retries.Policy, now: datetime
+) -> ev.RunStarted | None:
     """`run_id` is the successor's, and `declared` the policy on the workflow's decorator."""
     previous, ending = execution.started, execution.ending
     if isinstance(ending, ev.RunContinued):
@@ -39,7 +41,9 @@ def inheritance(execution: Execution, now: datetime) -> list[ev.Event]:
     return [*(ev.RunFollowed(at=now, follower=follower) for follower in joined), *unreceived]
 
 
-def _retry(execution: Execution, declared: retries.Policy, now: datetime) -> tuple[float, ev.RetryState] | None:
+def _retry(
+    execution: Execution, declared: retries.Policy, now: datetime
+) -> tuple[float, ev.RetryState] | None:
     started, instance = execution.started, execution.instance
     if instance.cancel or (started.retry is None and declared is retries.NEVER):
         return None

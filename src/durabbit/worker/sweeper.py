@@ -66,7 +66,8 @@ class Sweeper:
         horizon = self._backend.clock.now() + PERIOD
         if settings.run_routes:
             await self._runs.room()
-            await store.expire_tasks(self._backend.app)
+            if expiry := await store.expire_tasks(self._backend.app):
+                self._agenda.expect(expiry)
             runs = self._due_now(await store.due_runs(settings.run_routes, horizon, _PAGE))
             for run_id in runs:
                 self._runs.wake(run_id)

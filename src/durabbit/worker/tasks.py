@@ -115,7 +115,9 @@ class Tasks:
         try:
             if isinstance(job, ev.ActivityScheduled):
                 await self._see_activity_through(claim, job)
-            elif reply := await self._backend.persist(Errand(self._backend, claim.task.run_id, claim.ticket).carry_out):
+            elif reply := await self._backend.persist(
+                Errand(self._backend, claim.task.run_id, claim.ticket).carry_out
+            ):
                 await self._finish(claim, reply)
             else:
                 await self._settler.end(claim, None)
@@ -128,7 +130,9 @@ class Tasks:
         if isinstance(verdict, ev.ActivityEnded):
             await self._finish(claim, verdict)
             if isinstance(verdict, ev.ActivityFailed) and not (failure := verdict.failure).answer:
-                log.warning("run %r: %s gave up: %s: %s", claim.ticket.id, call.name, failure.type, failure.message)
+                log.warning(
+                    "run %r: %s gave up: %s: %s", claim.ticket.id, call.name, failure.type, failure.message
+                )
             return
         # The task may be claimed again as soon as the store has it, before this call returns.
         self._claims.release(claim)

@@ -18,7 +18,14 @@ from msgspec import structs
 
 from durabbit.definitions import retries, stored_policies
 from durabbit.definitions.activity import Activity
-from durabbit.errors import AttemptTimeout, Error, HeartbeatTimeout, InvalidPayload, PayloadTooLarge, WorkerLost
+from durabbit.errors import (
+    AttemptTimeout,
+    Error,
+    HeartbeatTimeout,
+    InvalidPayload,
+    PayloadTooLarge,
+    WorkerLost,
+)
 from durabbit.history import events as ev
 from durabbit.history.failures import Failure, answer_of, failure_of
 from durabbit.worker.attempt import Ended

@@ -54,7 +54,9 @@ class Worker:
         self.activities = Activities(catalog, backend, self.claims, client, self._resources)
         self.tasks = Tasks(backend, settings, self.claims, self.activities, settler, self._finish)
         stepper = Stepper(catalog, backend, self._cache, self._guard, self.tasks, agenda.expect)
-        self.runs = Runs(backend, self._cache, stepper, Queries(backend, self._cache, self._guard, stepper), settler)
+        self.runs = Runs(
+            backend, self._cache, stepper, Queries(backend, self._cache, self._guard, stepper), settler
+        )
         self.intake = Intake(backend, self.tasks, self._consume_activities, agenda.sweep_now)
         self.sweeper = Sweeper(backend, settings, agenda, self.runs, self.tasks, self.intake)
 
@@ -122,14 +124,20 @@ class Worker:
         self._cache.evict_idle(0)
 
     async def _register(self, lease: float) -> None:
-        info = tickets.WorkerInfo(socket.gethostname(), os.getpid(), [*self._run_routes, *self._activity_routes])
-        await self._backend.store.register(self._backend.app, Peer(self._backend.address, ev.encode(info)), lease)
+        info = tickets.WorkerInfo(
+            socket.gethostname(), os.getpid(), [*self._run_routes, *self._activity_routes]
+        )
+        await self._backend.store.register(
+            self._backend.app, Peer(self._backend.address, ev.encode(info)), lease
+        )
 
     async def _keep_house(self) -> None:
         lease = self._settings.lease
         while True:
             await self._backend.persist(self.prune)
-            await asyncio.sleep(min(lease / 3, _HOUSEKEEPING_SECONDS, max(self._catalog.retention or lease, 1)))
+            await asyncio.sleep(
+                min(lease / 3, _HOUSEKEEPING_SECONDS, max(self._catalog.retention or lease, 1))
+            )
             self._cache.evict_idle()
             await self._backend.persist(self._register, lease)
 

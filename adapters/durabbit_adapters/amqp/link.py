@@ -1,0 +1,123 @@
+"""One period of being connected to RabbitMQ. When any part of it breaks, all of it is replaced."""
+
+import asyncio
+import contextlib
+import uuid
+from collections.abc import Callable, Mapping
+
+import aio_pika
+from aio_pika.abc import AbstractChannel, AbstractConnection, AbstractIncomingMessage, AbstractQueue
+from aiormq.exceptions import AMQPError, PublishError
+
+from durabbit.ports.transport import Delivery, Wiring
+from durabbit_adapters.amqp.topology import DEAD, Topology
+
+FAULTS = (AMQPError, OSError, RuntimeError)
+"""What aio-pika raises for a broker that is away. A timeout is an OSError."""
+
+_PREFETCH = 8
+_CLOSE_SECONDS = 2
+
+
+class _Delivery:
+    def __init__(self, message: AbstractIncomingMessage) -> None:
+        self.body = message.body
+        self._message = message
+
+    async def ack(self) -> None:
+        with contextlib.suppress(*FAULTS):
+            await self._message.ack()
+
+    async def reject(self) -> None:
+        with contextlib.suppress(*FAULTS):
+            await self._message.reject()
+
+
+class Link:
+    def __init__(self, wiring: Wiring) -> None:
+        self.broken: asyncio.Future[object] = asyncio.get_running_loop().create_future()
+        """Resolves to the cause."""
+        self._wiring = wiring
+        self._topology = Topology(wiring.app)
+        self._connections: list[AbstractConnection] = []
+        self._queues: dict[str, AbstractQueue] = {}
+        self._consumers: dict[str, str] = {}
+        self._declaring = asyncio.Lock()
+
+    async def connect(self, url: str, address: str) -> None:
+        # A memory or disk alarm blocks a connection that publishes, so consuming has its own.
+        self._inbound = await self._channel(url, "consumer")
+        outbound = await self._channel(url, "publisher")
+        await self._inbound.set_qos(_PREFETCH)
+        (await self._inbound.get_underlay_channel()).on_consumer_cancel_callbacks.add(
+            lambda _: self.fail("a queue was deleted, or has moved")
+        )
+        self._exchange = await outbound.declare_exchange(self._topology.exchange, durable=True)
+        # The broker may still hold the queue of the last link, so each has a new name.
+        own = await self._inbound.declare_queue(
+            self._topology.queue(f"process.{uuid.uuid4().hex}"), exclusive=True
+        )
+        await own.bind(self._topology.exchange, address)
+        await own.consume(self._on_own_message, no_ack=True)
+
+    async def _channel(self, url: str, role: str) -> AbstractChannel:
+        name = f"durabbit {self._wiring.app} {role}"
+        connection = await aio_pika.connect(url, client_properties={"connection_name": name})
+        self._connections.append(connection)
+        channel = await connection.channel(on_return_raises=True)
+        channel.close_callbacks.add(lambda _, error: self.fail(error))
+        return channel
+
+    def fail(self, cause: object) -> None:
+        if not self.broken.done():
+            self.broken.set_result(cause)
+
+    async def close(self) -> None:
+        self.fail("it was closed")
+        for connection in self._connections:
+            with contextlib.suppress(*FAULTS):
+                await asyncio.wait_for(connection.close(), _CLOSE_SECONDS)
+
+    async def _on_own_message(self, message: AbstractIncomingMessage) -> None:
+        self._wiring.receive(message.body)
+
+    async def _declared(self, key: str) -> AbstractQueue:
+        async with self._declaring:
+            for each in (DEAD, key):
+                if each not in self._queues:
+                    name, arguments = self._topology.queue(each), self._topology.arguments(each)
+                    queue = await self._inbound.declare_queue(name, durable=True, arguments=arguments)
+                    await queue.bind(self._topology.exchange, each)
+                    self._queues[each] = queue
+            return self._queues[key]
+
+    async def publish(self, key: str, body: bytes, headers: Mapping[str, str]) -> None:
+        if key not in self._queues:
+            await self._declared(key)
+        try:
+            await self._exchange.publish(_message(body, headers, persistent=True), key)
+        except PublishError:  # The queue has been deleted.
+            self._queues.pop(key, None)
+            await self._declared(key)
+            await self._exchange.publish(_message(body, headers, persistent=True), key)
+
+    async def send(self, address: str, body: bytes, headers: Mapping[str, str]) -> None:
+        await self._exchange.publish(_message(body, headers, persistent=False), address, mandatory=False)
+
+    async def match(self, handlers: Mapping[str, Callable[[Delivery], None]]) -> None:
+        """Consume these queues and no others."""
+        for key in self._consumers.keys() - handlers.keys():
+            await (await self._declared(key)).cancel(self._consumers.pop(key))
+        for key in handlers.keys() - self._consumers.keys():
+
+            async def on_message(
+                message: AbstractIncomingMessage, handler: Callable[[Delivery], None] = handlers[key]
+            ) -> None:
+                handler(_Delivery(message))
+
+            self._consumers[key] = await (await self._declared(key)).consume(on_message)
+
+
+def _message(body: bytes, headers: Mapping[str, str], *, persistent: bool) -> aio_pika.Message:
+    mode = aio_pika.DeliveryMode.PERSISTENT if persistent else aio_pika.DeliveryMode.NOT_PERSISTENT
+    return aio_pika.Message(body, headers=dict(headers), content_type="application/json", delivery_mode=mode)

@@ -1,0 +1,32 @@
+"""The names and arguments of an app's exchange and queues.
+
+RabbitMQ refuses to declare a queue again with other arguments, so a change to them needs a new name.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+DEAD = "dead"
+_MAX_DEAD_LETTERS = 10_000
+# Unlimited is -1 on RabbitMQ 4, which 3 reads as none at all.
+_DELIVERY_LIMIT = 1_000_000
+
+
+@dataclass(frozen=True)
+class Topology:
+    """One direct exchange. A routing key is a queue's short name, or the address of a process."""
+
+    app: str
+
+    @property
+    def exchange(self) -> str:
+        return f"durabbit.{self.app}"
+
+    def queue(self, key: str) -> str:
+        return f"{self.exchange}/{key}"
+
+    def arguments(self, key: str) -> dict[str, Any]:
+        quorum = {"x-queue-type": "quorum", "x-delivery-limit": _DELIVERY_LIMIT}
+        if key == DEAD:
+            return quorum | {"x-max-length": _MAX_DEAD_LETTERS}
+        return quorum | {"x-dead-letter-exchange": self.exchange, "x-dead-letter-routing-key": DEAD}

@@ -1,0 +1,105 @@
+-- name: commit
+-- The steps of many runs, as one statement. A plan is made once, often while the tables are empty, so each
+-- table is also limited by `= ANY(...)`: that keeps the work to the rows named, whichever join was planned.
+WITH step AS (
+    SELECT * FROM unnest(
+        $1::text[], $2::int8[], $3::int8[], $4::bool[], $5::bool[], $6::int8[], $7::int8[], $8::text[],
+        $9::float8[], $10::int8[], $11::bytea[], $12::text[], $13::bool[], $14::int8[], $15::text[], $16::text[]
+    ) AS step(
+        run_id, seq, taken, saw_cancel, blind, seq_after, taken_after, status,
+        due, room, outcome, stall, waits, base, workflow, route
+    )
+), locked AS (
+    SELECT run_id, seq, taken, cancel IS NOT NULL AS has_cancel, last_bounded, last_unbounded FROM durabbit.runs
+    WHERE run_id = ANY($1) AND outcome IS NULL AND status <> 'paused' ORDER BY run_id FOR NO KEY UPDATE
+), fitting AS MATERIALIZED (
+    SELECT step.* FROM step JOIN locked USING (run_id, seq, taken)
+    WHERE has_cancel = saw_cancel
+        AND (blind AND last_bounded > taken) IS NOT TRUE
+        AND (outcome IS NOT NULL AND last_unbounded > taken_after) IS NOT TRUE
+), lease AS (
+    SELECT * FROM unnest($17::text[], $18::text[], $19::int[]) AS lease(run_id, id, fence)
+), held AS (
+    -- The count makes the runs' locks come first.
+    SELECT id, fence FROM durabbit.tasks WHERE id = ANY($18) AND (SELECT count(*) FROM locked) > 0 FOR UPDATE
+), won AS (
+    UPDATE durabbit.runs r SET
+        seq = s.seq_after,
+        taken = s.taken_after,
+        room = coalesce(s.taken_after + s.room, r.room),
+        status = s.status,
+        outcome = s.outcome,
+        closed = CASE WHEN s.outcome IS NOT NULL THEN {clock} END,
+        stall = s.stall,
+        stalls = CASE WHEN s.stall IS NULL THEN 0 ELSE r.stalls + 1 END,
+        holder = NULL,
+        due = CASE
+            WHEN s.outcome IS NOT NULL THEN NULL
+            WHEN r.posted > s.taken_after AND NOT s.waits THEN {clock}
+            ELSE s.due
+        END,
+        base = coalesce(s.base, r.base),
+        workflow = coalesce(s.workflow, r.workflow),
+        route = coalesce(s.route, r.route),
+        trim_to = coalesce(r.trim_to, s.base),
+        trim_since = coalesce(r.trim_since, CASE WHEN s.base IS NOT NULL THEN {clock} END)
+    FROM fitting s
+    WHERE r.run_id = s.run_id AND r.run_id = ANY($1)
+        AND s.run_id NOT IN (SELECT run_id FROM lease WHERE (id, fence) NOT IN (TABLE held))
+    RETURNING r.run_id, r.route, r.posted > r.taken AS more, r.outcome IS NOT NULL AS closes, r.watchers
+), logged AS (
+    INSERT INTO durabbit.events
+    SELECT * FROM unnest($20::text[], $21::int8[], $22::bytea[]) AS e(run_id, seq, body)
+    WHERE run_id = ANY(ARRAY(SELECT run_id FROM won))
+), ended AS (
+    DELETE FROM durabbit.tasks
+    WHERE id = ANY(ARRAY(SELECT id FROM lease WHERE run_id = ANY(ARRAY(SELECT run_id FROM won))))
+), owed AS (
+    INSERT INTO durabbit.tasks (run_id, id, route, body, due, holder, cancelled, exposed, errand, expires, fence)
+    SELECT *, (holder IS NOT NULL)::int FROM unnest(
+        $23::text[], $24::text[], $25::text[], $26::bytea[], $27::float8[],
+        $28::text[], $29::bool[], $30::bool[], $31::bool[], $32::float8[]
+    ) AS t(run_id, id, route, body, due, holder, cancelled, exposed, errand, expires)
+    WHERE run_id = ANY(ARRAY(SELECT run_id FROM won))
+), taken AS (
+    DELETE FROM durabbit.inbox WHERE ctid = ANY(ARRAY(
+        SELECT entry.ctid FROM fitting s, LATERAL (
+            SELECT ctid FROM durabbit.inbox WHERE run_id = s.run_id AND n > s.taken AND n <= s.taken_after OFFSET 0
+        ) entry
+        WHERE s.taken_after > s.taken AND s.run_id = ANY(ARRAY(SELECT run_id FROM won))
+    ))
+), put_back AS (
+    INSERT INTO durabbit.inbox
+    SELECT * FROM unnest($33::text[], $34::int8[], $35::bytea[]) AS p(run_id, n, body)
+    WHERE run_id = ANY(ARRAY(SELECT run_id FROM won))
+    ON CONFLICT (run_id, n) DO UPDATE SET body = excluded.body
+), answered AS (
+    INSERT INTO durabbit.keys (run_id, key, reply)
+    SELECT * FROM unnest($36::text[], $37::text[], $38::bytea[]) AS a(run_id, key, reply)
+    WHERE run_id = ANY(ARRAY(SELECT run_id FROM won))
+    ON CONFLICT (run_id, key) DO UPDATE SET reply = excluded.reply
+), doomed AS (
+    SELECT t.id, t.run_id, t.holder, won.closes AND t.holder IS NULL AS drops
+    FROM won, LATERAL (
+        SELECT id, run_id, holder FROM durabbit.tasks
+        WHERE id = ANY(ARRAY(
+            SELECT id FROM unnest($39::text[], $40::text[]) AS c(run_id, id) WHERE c.run_id = won.run_id
+            UNION ALL
+            SELECT id FROM durabbit.tasks WHERE won.closes AND run_id = won.run_id AND id <> ALL($18)
+        )) AND NOT errand
+        FOR UPDATE
+    ) t
+    WHERE (won.closes OR won.run_id = ANY($39)) AND t.id <> ALL($18)
+), dropped AS (
+    DELETE FROM durabbit.tasks WHERE id = ANY(ARRAY(SELECT id FROM doomed WHERE drops))
+), cancelled AS (
+    UPDATE durabbit.tasks t SET
+        cancelled = true,
+        route = (SELECT route FROM won WHERE won.run_id = t.run_id),
+        expires = NULL,
+        due = CASE WHEN t.holder IS NULL THEN {clock} ELSE t.due END
+    WHERE id = ANY(ARRAY(SELECT id FROM doomed WHERE NOT drops))
+)
+SELECT run_id, more, CASE WHEN closes THEN watchers END, NULL AS task, NULL AS holder FROM won
+UNION ALL
+SELECT run_id, NULL, NULL, id, holder FROM doomed WHERE NOT drops;

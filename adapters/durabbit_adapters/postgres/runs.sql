@@ -1,0 +1,248 @@
+-- A statement that waits for locks takes those of runs first, in the order of their ids, and then those of tasks.
+
+-- name: clock
+(SELECT durabbit.clock())
+
+-- name: now
+SELECT durabbit.clock();
+
+-- name: run
+r.run_id, r.id, r.generation, r.workflow, r.route, r.status, r.created, r.closed, r.seq, r.base, r.taken,
+r.cancel, r.outcome, r.stall, r.stalls, r.labels::text
+
+-- name: start
+WITH new AS (
+    SELECT * FROM unnest(
+        $1::text[], $2::text[], $3::text[], $4::int[], $5::text[], $6::text[], $7::text[],
+        $8::int8[], $9::int8[], $10::int8[], $11::float8[], $12::text[], $13::text[]
+    ) AS new(run_id, app, id, generation, workflow, route, labels, seq, posted, room, due, holder, watcher)
+), made AS (
+    INSERT INTO durabbit.runs
+        (run_id, app, id, generation, workflow, route, labels, seq, posted, room, due, holder, watchers)
+    SELECT run_id, app, id, generation, workflow, route, labels::jsonb, seq, posted, room, due, holder,
+        array_remove(ARRAY[watcher], NULL)
+    FROM new
+    -- The lock keeps the last run from being deleted, which would free generation 1 for a second open run.
+    WHERE generation - 1 = coalesce((
+        SELECT r.generation FROM durabbit.runs r WHERE r.app = new.app AND r.id = new.id
+        ORDER BY r.generation DESC LIMIT 1 FOR KEY SHARE
+    ), 0)
+    ORDER BY app, id
+    ON CONFLICT DO NOTHING
+    RETURNING run_id
+), logged AS (
+    INSERT INTO durabbit.events
+    SELECT * FROM unnest($14::text[], $15::int8[], $16::bytea[]) AS e(run_id, seq, body)
+    WHERE run_id IN (SELECT run_id FROM made)
+), post AS (
+    SELECT * FROM unnest($17::text[], $18::int8[], $19::bytea[], $20::text[]) AS p(run_id, n, body, key)
+    WHERE run_id IN (SELECT run_id FROM made)
+), posted AS (
+    INSERT INTO durabbit.inbox SELECT run_id, n, body FROM post
+), keyed AS (
+    INSERT INTO durabbit.keys (run_id, key) SELECT run_id, key FROM post WHERE key IS NOT NULL
+)
+SELECT run_id FROM made;
+
+-- name: find_latest
+SELECT {run} FROM durabbit.runs r WHERE app = $1 AND id = $2 ORDER BY generation DESC LIMIT 1;
+
+-- name: find
+SELECT {run} FROM durabbit.runs r WHERE run_id = $3 AND (app, id) IS NOT DISTINCT FROM ($1, $2);
+
+-- name: runs
+SELECT {run} FROM unnest($2::text[]) AS wanted(status), LATERAL (
+    SELECT * FROM durabbit.runs
+    WHERE status = wanted.status AND app = $1 AND run_id < coalesce($5::text, '~')
+        AND workflow = coalesce($3, workflow) AND labels @> $4::text::jsonb
+    ORDER BY run_id DESC LIMIT $6
+) r
+ORDER BY r.run_id DESC LIMIT $6;
+
+-- name: load
+-- A row for each body, since an array of them could pass the limit on the size of a value.
+SELECT wanted.n, part.*
+FROM unnest($1::text[], $2::int8[]) WITH ORDINALITY AS wanted(run_id, position, n), LATERAL (
+    SELECT * FROM durabbit.runs WHERE run_id = wanted.run_id OFFSET 0
+) r, LATERAL (
+    SELECT 0 AS kind, 0 AS position, NULL::bytea AS body, ROW(durabbit.clock(), {run}) AS run
+    UNION ALL
+    SELECT 1, seq, body, NULL FROM durabbit.events
+    WHERE run_id = r.run_id AND seq >= CASE WHEN wanted.position < 0 THEN 0 ELSE greatest(wanted.position, r.base) END
+    UNION ALL
+    SELECT 2, n, body, NULL FROM durabbit.inbox WHERE run_id = r.run_id AND n > r.taken
+) part
+ORDER BY wanted.n, part.kind, part.position;
+
+-- name: due_by_post
+CASE WHEN r.holder IS NULL AND r.stall IS NULL THEN least(r.due, post.due) ELSE r.due END
+
+-- name: post
+WITH asked AS (
+    SELECT * FROM unnest($1::text[], $2::bytea[], $3::float8[], $4::text[], $5::bool[])
+        WITH ORDINALITY AS asked(run_id, body, due, key, bounded, n)
+), open AS (
+    SELECT run_id, posted < room AS has_room FROM durabbit.runs
+    WHERE run_id = ANY($1) AND outcome IS NULL ORDER BY run_id FOR NO KEY UPDATE
+), post AS (
+    SELECT asked.* FROM asked JOIN open USING (run_id) WHERE has_room OR NOT bounded
+), keyed AS (
+    INSERT INTO durabbit.keys (run_id, key) SELECT run_id, key FROM post WHERE key IS NOT NULL
+    ON CONFLICT DO NOTHING RETURNING run_id
+), moved AS (
+    UPDATE durabbit.runs r SET
+        posted = r.posted + 1,
+        last_bounded = CASE WHEN bounded THEN r.posted + 1 ELSE r.last_bounded END,
+        last_unbounded = CASE WHEN bounded THEN r.last_unbounded ELSE r.posted + 1 END,
+        due = {due_by_post}
+    FROM post
+    WHERE r.run_id = post.run_id AND r.run_id = ANY($1)
+        AND (post.key IS NULL OR post.run_id IN (SELECT run_id FROM keyed))
+    RETURNING r.run_id, r.posted, post.body
+), stored AS (
+    INSERT INTO durabbit.inbox SELECT * FROM moved
+)
+SELECT CASE
+    WHEN run_id IN (SELECT run_id FROM moved) THEN 'posted'
+    WHEN run_id IN (SELECT run_id FROM post)
+        OR (SELECT true FROM durabbit.keys k WHERE k.run_id = asked.run_id AND k.key = asked.key) THEN 'duplicate'
+    WHEN run_id IN (SELECT run_id FROM open) THEN 'full'
+    ELSE 'closed'
+END
+FROM asked ORDER BY n;
+
+-- name: reply
+SELECT reply FROM durabbit.keys WHERE run_id = $1 AND key = $2;
+
+-- name: request_cancel
+WITH moved AS (
+    UPDATE durabbit.runs SET
+        cancel = $2,
+        posted = posted + 1,
+        status = CASE WHEN status = 'paused' THEN 'running' ELSE status END,
+        due = CASE WHEN holder IS NULL THEN least(due, $3) ELSE due END
+    WHERE run_id = $1 AND outcome IS NULL AND cancel IS NULL
+    RETURNING posted
+), stored AS (
+    INSERT INTO durabbit.inbox SELECT $1, posted, $2 FROM moved
+)
+SELECT ARRAY(SELECT ROW(id, holder) FROM durabbit.tasks WHERE run_id = $1 AND exposed AND NOT cancelled)
+FROM moved;
+
+-- name: set_paused
+WITH moved AS (
+    UPDATE durabbit.runs SET
+        status = CASE WHEN $2 THEN 'paused' WHEN stall IS NULL THEN 'running' ELSE 'stalled' END,
+        posted = posted + 1,
+        holder = NULL,
+        due = CASE WHEN NOT $2 THEN durabbit.clock() END
+    WHERE run_id = $1 AND outcome IS NULL AND (status = 'paused') <> $2
+    RETURNING posted
+)
+INSERT INTO durabbit.inbox SELECT $1, posted, $3 FROM moved RETURNING true;
+
+-- name: terminate
+WITH closed AS (
+    UPDATE durabbit.runs SET
+        status = $2, outcome = $3, closed = durabbit.clock(), posted = posted + 1, due = NULL, holder = NULL
+    WHERE run_id = $1 AND outcome IS NULL
+    RETURNING posted, route, watchers
+), stored AS (
+    INSERT INTO durabbit.inbox SELECT $1, posted, $3 FROM closed
+), owed AS (
+    INSERT INTO durabbit.tasks (id, run_id, route, body, due, fence, errand)
+    SELECT $4, $1, $5, $6, $7, 0, true FROM closed
+)
+SELECT route, watchers FROM closed;
+
+-- name: end_tasks
+WITH doomed AS (
+    SELECT id, holder FROM durabbit.tasks WHERE run_id = $1 AND NOT errand FOR UPDATE
+), dropped AS (
+    DELETE FROM durabbit.tasks WHERE id = ANY(ARRAY(SELECT id FROM doomed WHERE holder IS NULL))
+)
+UPDATE durabbit.tasks SET cancelled = true, route = $2, expires = NULL
+WHERE id = ANY(ARRAY(SELECT id FROM doomed WHERE holder IS NOT NULL))
+RETURNING id, holder;
+
+-- name: watch
+-- Only the last hundred are told by message. The others find the outcome when they poll.
+UPDATE durabbit.runs SET watchers = watchers[cardinality(watchers) - 98:] || $2::text
+WHERE run_id = ANY(ARRAY(
+    SELECT run_id FROM durabbit.runs
+    WHERE run_id = ANY($1) AND outcome IS NULL AND $2 <> ALL(watchers) ORDER BY run_id FOR NO KEY UPDATE
+));
+
+-- name: outcomes
+SELECT run_id, outcome FROM durabbit.runs WHERE run_id = ANY($1);
+
+-- name: delete
+WITH deleted AS (
+    DELETE FROM durabbit.runs WHERE run_id = ANY(ARRAY(
+        SELECT run_id FROM durabbit.runs WHERE run_id = ANY($1) AND outcome IS NOT NULL ORDER BY run_id FOR UPDATE
+    ))
+    RETURNING run_id
+), events AS (
+    DELETE FROM durabbit.events WHERE run_id = ANY(ARRAY(TABLE deleted))
+), inbox AS (
+    DELETE FROM durabbit.inbox WHERE run_id = ANY(ARRAY(TABLE deleted))
+), keys AS (
+    DELETE FROM durabbit.keys WHERE run_id = ANY(ARRAY(TABLE deleted))
+)
+DELETE FROM durabbit.tasks WHERE run_id = ANY(ARRAY(TABLE deleted)) AND NOT errand;
+
+-- name: prunable
+SELECT run_id FROM durabbit.runs r
+WHERE app = $1 AND closed < $2 AND (SELECT true FROM durabbit.tasks t WHERE t.run_id = r.run_id LIMIT 1) IS NULL
+ORDER BY closed LIMIT $3;
+
+-- name: trim
+WITH old AS (
+    SELECT run_id, trim_to FROM durabbit.runs WHERE app = $1 AND trim_since < $2
+    ORDER BY trim_since LIMIT $3 FOR NO KEY UPDATE SKIP LOCKED
+), events AS (
+    DELETE FROM durabbit.events e USING old
+    WHERE e.run_id = ANY(ARRAY(SELECT run_id FROM old)) AND e.run_id = old.run_id AND e.seq < old.trim_to
+), keys AS (
+    DELETE FROM durabbit.keys WHERE run_id = ANY(ARRAY(SELECT run_id FROM old)) AND at < $2
+)
+UPDATE durabbit.runs SET
+    trim_since = CASE WHEN base > trim_to THEN durabbit.clock() END,
+    trim_to = CASE WHEN base > trim_to THEN base END
+WHERE run_id = ANY(ARRAY(SELECT run_id FROM old));
+
+-- name: claim_runs
+UPDATE durabbit.runs SET holder = $2, due = {clock} + $3
+WHERE run_id = ANY(ARRAY(
+    SELECT run_id FROM durabbit.runs
+    WHERE run_id = ANY($1) AND due + 0 IS NOT NULL AND status <> 'paused'
+        AND (holder IS NULL OR holder = $2 OR due <= {clock})
+    ORDER BY run_id FOR NO KEY UPDATE
+))
+RETURNING run_id;
+
+-- name: due_runs
+SELECT r.* FROM unnest($1::text[]) AS served(route), LATERAL (
+    SELECT run_id, route, due FROM durabbit.runs
+    WHERE route = served.route AND due <= $2 AND status <> 'paused' ORDER BY due LIMIT $3
+) r
+ORDER BY r.due LIMIT $3;
+
+-- name: revive
+UPDATE durabbit.runs SET due = {clock}
+WHERE run_id = ANY(ARRAY(
+    SELECT run_id FROM durabbit.runs
+    WHERE status = 'stalled' AND route = ANY($1) AND holder IS NULL FOR NO KEY UPDATE SKIP LOCKED
+));
+
+-- name: register
+WITH lapsed AS (
+    DELETE FROM durabbit.workers WHERE address = ANY(ARRAY(
+        SELECT address FROM durabbit.workers WHERE expires < {clock} AND address <> $1 FOR UPDATE SKIP LOCKED
+    ))
+)
+INSERT INTO durabbit.workers VALUES ($1, $2, $3, {clock} + $4)
+ON CONFLICT (address) DO UPDATE SET info = excluded.info, expires = excluded.expires;
+
+-- name: workers
+SELECT address, info FROM durabbit.workers WHERE app = $1 AND expires > {clock} ORDER BY address;

@@ -1,0 +1,211 @@
+"""Turns each call of the store's port into one statement, whose arguments are arrays of columns."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from durabbit.ports.store import (
+    Changed,
+    Due,
+    Lease,
+    Loaded,
+    NewRun,
+    NewTask,
+    Peer,
+    Post,
+    Renewal,
+    Run,
+    Settlement,
+    Step,
+    Task,
+)
+from durabbit.values import Status
+from durabbit_adapters import sql
+from durabbit_adapters.postgres.database import Database
+
+
+def _columns(width: int, rows: Sequence[tuple[Any, ...]]) -> list[tuple[Any, ...]]:
+    return list(zip(*rows, strict=True)) if rows else [()] * width
+
+
+class PostgresStore:
+    def __init__(self, url: str) -> None:
+        self._database = Database(url)
+        self._fetch = self._database.fetch
+
+    async def open(self) -> str:
+        return await self._database.open()
+
+    async def close(self) -> None:
+        await self._database.close()
+
+    async def now(self) -> float:
+        return float((await self._fetch("now"))[0][0])
+
+    async def start(self, runs: Sequence[NewRun]) -> list[bool]:
+        events = [(run.run_id, *event) for run in runs for event in enumerate(run.events)]
+        posts = [(run.run_id, n, *post) for run in runs for n, post in enumerate(run.inbox, 1)]
+        rows = await self._fetch(
+            "start", *_columns(13, [*map(_run_row, runs)]), *_columns(3, events), *_columns(4, posts)
+        )
+        made = {row[0] for row in rows}
+        return [run.run_id in made for run in runs]
+
+    async def find(self, app: str, id: str, run_id: str | None = None) -> Run | None:
+        rows = await (self._fetch("find", app, id, run_id) if run_id else self._fetch("find_latest", app, id))
+        return sql.run_of(rows[0]) if rows else None
+
+    async def runs(
+        self,
+        app: str,
+        *,
+        status: str | None,
+        workflow: str | None,
+        labels: dict[str, str],
+        before: str | None,
+        limit: int,
+    ) -> list[Run]:
+        statuses = [status] if status else list(Status)
+        rows = await self._fetch("runs", app, statuses, workflow, sql.labels_text(labels), before, limit)
+        return [sql.run_of(row) for row in rows]
+
+    async def load(self, wanted: Sequence[tuple[str, int]]) -> list[Loaded | None]:
+        found: dict[int, Loaded] = {}
+        for n, kind, _, body, run in await self._fetch("load", *_columns(2, wanted)):
+            if run:
+                found[n] = Loaded(sql.run_of(run[1:]), [], [], run[0])
+            else:
+                (found[n].events if kind == 1 else found[n].inbox).append(body)
+        return [found.get(n + 1) for n in range(len(wanted))]
+
+    async def tasks(self, run_id: str) -> list[Task]:
+        return [Task(*row) for row in await self._fetch("tasks", run_id)]
+
+    async def post(self, posts: Sequence[Post]) -> list[str]:
+        rows = [(post.run_id, post.body, post.due, post.key, post.bounded) for post in posts]
+        return [row[0] for row in await self._fetch("post", *_columns(5, rows))]
+
+    async def reply(self, run_id: str, key: str) -> bytes | None:
+        return next((row[0] for row in await self._fetch("reply", run_id, key)), None)
+
+    async def request_cancel(self, run_id: str, event: bytes, due: float) -> Changed | None:
+        rows = await self._fetch("request_cancel", run_id, event, due)
+        return Changed(True, rows[0][0]) if rows else None
+
+    async def set_paused(self, run_id: str, paused: bool, event: bytes) -> bool:
+        return bool(await self._fetch("set_paused", run_id, paused, event))
+
+    async def terminate(self, run_id: str, status: str, event: bytes, errand: NewTask) -> Changed | None:
+        # The second statement sees the tasks of any step that the first had to wait for.
+        async with self._database.transaction() as fetch:
+            rows = await fetch(
+                "terminate", run_id, status, event, errand.id, errand.route, errand.body, errand.due
+            )
+            if not rows:
+                return None
+            route, watchers = rows[0]
+            return Changed(
+                True, [(id, holder) for id, holder in await fetch("end_tasks", run_id, route)], watchers
+            )
+
+    async def watch(self, run_ids: Sequence[str], address: str) -> None:
+        await self._fetch("watch", run_ids, address)
+
+    async def outcomes(self, run_ids: Sequence[str]) -> dict[str, bytes | None]:
+        return dict(await self._fetch("outcomes", run_ids))
+
+    async def delete(self, run_ids: Sequence[str]) -> None:
+        await self._fetch("delete", run_ids)
+
+    async def prune(self, app: str, before: float, limit: int) -> int:
+        await self._fetch("trim", app, before, limit)
+        if old := [row[0] for row in await self._fetch("prunable", app, before, limit)]:
+            await self.delete(old)
+        return len(old)
+
+    async def claim_runs(self, run_ids: Sequence[str], holder: str, lease: float) -> set[str]:
+        return {row[0] for row in await self._fetch("claim_runs", run_ids, holder, lease)}
+
+    async def commit(self, steps: Sequence[Step]) -> list[Changed | None]:
+        rows = await self._fetch(
+            "commit",
+            *_columns(16, [*map(_step_row, steps)]),
+            *_columns(3, [(s.run_id, lease.task_id, lease.fence) for s in steps for lease in s.ended]),
+            *_columns(3, [(s.run_id, *event) for s in steps for event in enumerate(s.events, s.seq)]),
+            *_columns(10, [_task_row(s.run_id, task) for s in steps for task in s.new_tasks]),
+            *_columns(
+                3, [(s.run_id, *entry) for s in steps for entry in enumerate(s.put_back, s.taken_after + 1)]
+            ),
+            *_columns(3, [(s.run_id, *reply) for s in steps for reply in s.replies]),
+            *_columns(2, [(s.run_id, task_id) for s in steps for task_id in s.cancel_tasks]),
+        )
+        won = {
+            run_id: Changed(more, [], watchers or []) for run_id, more, watchers, task, _ in rows if not task
+        }
+        for run_id, _, _, task, holder in rows:
+            if task:
+                won[run_id].cancelled.append((task, holder))
+        return [won.get(step.run_id) for step in steps]
+
+    async def due_runs(self, routes: Sequence[str], horizon: float, limit: int) -> list[Due]:
+        return [Due(*row) for row in await self._fetch("due_runs", routes, horizon, limit)]
+
+    async def revive(self, routes: Sequence[str]) -> None:
+        await self._fetch("revive", routes)
+
+    async def claim_tasks(
+        self, task_ids: Sequence[str], routes: Sequence[str], holder: str, lease: float
+    ) -> list[Task]:
+        return [Task(*row) for row in await self._fetch("claim_tasks", task_ids, routes, holder, lease)]
+
+    async def renew(self, leases: Sequence[Lease], lease: float) -> list[Renewal]:
+        rows = [(each.task_id, each.fence, each.heartbeat) for each in leases]
+        return [Renewal(*row) for row in await self._fetch("renew", *_columns(3, rows), lease)]
+
+    async def settle(self, settlements: Sequence[Settlement]) -> list[bool]:
+        valid = {
+            row[0] for row in await self._fetch("settle", *_columns(10, [*map(_settlement_row, settlements)]))
+        }
+        return [index in valid for index in range(len(settlements))]
+
+    async def due_tasks(self, routes: Sequence[str], horizon: float, limit: int) -> list[Due]:
+        return [Due(*row) for row in await self._fetch("due_tasks", routes, horizon, limit)]
+
+    async def expire_tasks(self, app: str) -> float | None:
+        return next(row[0] for row in await self._fetch("expire_tasks", app))
+
+    async def register(self, app: str, peer: Peer, lease: float) -> None:
+        await self._fetch("register", peer.address, app, peer.info, lease)
+
+    async def workers(self, app: str) -> list[Peer]:
+        return [Peer(*row) for row in await self._fetch("workers", app)]
+
+
+def _run_row(run: NewRun) -> tuple[Any, ...]:
+    return (
+        *(run.run_id, run.app, run.id, run.generation, run.workflow, run.route, sql.labels_text(run.labels)),
+        *(len(run.events), len(run.inbox), run.room, run.due, run.holder, run.watcher),
+    )
+
+
+def _step_row(step: Step) -> tuple[Any, ...]:
+    return (
+        *(step.run_id, step.seq, step.taken, step.saw_cancel, step.blind),
+        *(step.seq + len(step.events), step.taken_after, step.status),
+        *(step.due, step.room, step.outcome, step.stall, step.waits),
+        *(step.restart or (None, None, None)),
+    )
+
+
+def _task_row(run_id: str, task: NewTask) -> tuple[Any, ...]:
+    return (
+        *(run_id, task.id, task.route, task.body, task.due),
+        *(task.holder, task.cancelled, task.exposed, task.errand, task.expires),
+    )
+
+
+def _settlement_row(settlement: Settlement) -> tuple[Any, ...]:
+    lease, requeue = settlement.lease, settlement.requeue
+    return (
+        *(settlement.run_id, lease.task_id, lease.fence, lease.heartbeat, settlement.event, settlement.wake),
+        *((requeue.route, requeue.due, requeue.progress, requeue.expires) if requeue else (None,) * 4),
+    )

@@ -1,0 +1,101 @@
+-- name: of_its_run
+FROM durabbit.runs r WHERE r.run_id = t.run_id
+
+-- name: is_cancelled
+t.cancelled OR (t.exposed AND (SELECT r.cancel IS NOT NULL {of_its_run}) IS TRUE)
+
+-- name: is_paused
+(SELECT r.status = 'paused' {of_its_run}) IS TRUE
+
+-- name: task
+t.id, t.run_id, t.route, t.body, t.fence, t.holder, t.due, t.expires, t.progress, t.heartbeat,
+{is_cancelled}, (SELECT r.cancel {of_its_run})
+
+-- name: tasks
+SELECT {task} FROM durabbit.tasks t WHERE run_id = $1 ORDER BY length(id), id;
+
+-- name: claim_tasks
+WITH free AS (
+    -- Written so that only the ids can choose the index.
+    SELECT id, holder IS NOT NULL AS lost FROM durabbit.tasks t
+    WHERE id = ANY($1) AND (route = ANY($2)) IS TRUE AND (fence = 0 OR due <= {clock}) AND NOT {is_paused}
+    FOR UPDATE SKIP LOCKED
+)
+UPDATE durabbit.tasks t SET holder = $3, due = {clock} + $4, fence = fence + 1
+WHERE id = ANY(ARRAY(SELECT id FROM free))
+RETURNING {task}, t.id IN (SELECT id FROM free WHERE lost);
+
+-- name: renew
+-- A task that is locked just now is reported all the same, and extended the next time.
+WITH lease AS (
+    SELECT * FROM unnest($1::text[], $2::int[], $3::bytea[]) AS lease(id, fence, heartbeat)
+), latest AS (
+    SELECT id FROM durabbit.tasks
+    WHERE id = ANY($1) AND holder IS NOT NULL AND ((id, fence) IN (SELECT id, fence FROM lease)) IS TRUE
+    FOR UPDATE SKIP LOCKED
+), extended AS (
+    UPDATE durabbit.tasks t SET
+        due = {clock} + $4,
+        heartbeat = coalesce(($3::bytea[])[array_position($1, t.id)], t.heartbeat)
+    WHERE id = ANY(ARRAY(TABLE latest))
+)
+SELECT id, {is_cancelled}, (SELECT r.cancel {of_its_run}) FROM durabbit.tasks t
+WHERE id = ANY($1) AND holder IS NOT NULL AND ((id, fence) IN (SELECT id, fence FROM lease)) IS TRUE;
+
+-- name: settle
+WITH asked AS (
+    SELECT * FROM unnest(
+        $1::text[], $2::text[], $3::int[], $4::bytea[], $5::bytea[], $6::float8[],
+        $7::text[], $8::float8[], $9::bytea[], $10::float8[]
+    ) WITH ORDINALITY AS asked(run_id, id, fence, heartbeat, event, wake, route, due, progress, expires, n)
+), open AS (
+    SELECT run_id, posted FROM durabbit.runs
+    WHERE run_id = ANY($1) AND outcome IS NULL ORDER BY run_id FOR NO KEY UPDATE
+), held AS (
+    -- The count makes the runs' locks come first.
+    SELECT id, fence, errand FROM durabbit.tasks
+    WHERE id = ANY($2) AND holder IS NOT NULL AND (SELECT count(*) FROM open) >= 0 FOR UPDATE
+), valid AS (
+    SELECT asked.*, open.posted, asked.route IS NOT NULL AND (errand OR open.posted IS NOT NULL) AS stays
+    FROM asked JOIN held USING (id, fence) LEFT JOIN open USING (run_id)
+), deleted AS (
+    DELETE FROM durabbit.tasks WHERE id = ANY(ARRAY(SELECT id FROM valid WHERE NOT stays))
+), requeued AS (
+    UPDATE durabbit.tasks t SET
+        holder = NULL,
+        progress = v.progress,
+        heartbeat = coalesce(v.heartbeat, t.heartbeat),
+        route = CASE WHEN t.cancelled THEN t.route ELSE v.route END,
+        due = CASE WHEN t.cancelled THEN {clock} ELSE v.due END,
+        expires = CASE WHEN NOT t.cancelled THEN v.expires END
+    FROM valid v WHERE t.id = v.id AND t.id = ANY($2) AND v.stays
+), entry AS (
+    SELECT run_id, posted + row_number() OVER (PARTITION BY run_id ORDER BY n) AS n, event, wake
+    FROM valid WHERE event IS NOT NULL AND posted IS NOT NULL
+), stored AS (
+    INSERT INTO durabbit.inbox SELECT run_id, n, event FROM entry
+), moved AS (
+    UPDATE durabbit.runs r SET posted = post.n, due = {due_by_post}
+    FROM (SELECT run_id, max(n) AS n, min(wake) AS due FROM entry GROUP BY run_id) post
+    WHERE r.run_id = post.run_id AND r.run_id = ANY($1)
+)
+SELECT n - 1 FROM valid;
+
+-- name: due_tasks
+SELECT t.* FROM unnest($1::text[]) AS served(route), LATERAL (
+    SELECT id, route, due FROM durabbit.tasks t
+    WHERE route = served.route AND due <= $2 AND NOT {is_paused} ORDER BY due LIMIT $3
+) t
+ORDER BY t.due LIMIT $3;
+
+-- name: expire_tasks
+WITH moved AS (
+    UPDATE durabbit.tasks t SET route = (SELECT r.route {of_its_run}), due = {clock}
+    WHERE id = ANY(ARRAY(
+        SELECT id FROM durabbit.tasks t
+        WHERE expires <= {clock} AND (holder IS NULL OR due <= {clock})
+            AND (SELECT r.app = $1 AND r.route <> t.route {of_its_run})
+        FOR UPDATE SKIP LOCKED
+    ))
+)
+SELECT min(expires) FROM durabbit.tasks WHERE expires > {clock};

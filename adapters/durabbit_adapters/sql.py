@@ -1,0 +1,49 @@
+"""What the SQL stores share: statements and migrations in files, and a run's row."""
+
+import re
+from collections.abc import Sequence
+from importlib.resources import files
+from typing import Any
+
+import msgspec
+
+from durabbit.errors import ConfigurationError
+from durabbit.ports.store import Run
+
+_read_labels = msgspec.json.Decoder(dict[str, str]).decode
+
+
+def statements(package: str, *file_names: str) -> dict[str, str]:
+    """Each begins at a line `-- name: its_name`, and can take in an earlier one as `{its_name}`."""
+    named: dict[str, str] = {}
+    for file_name in file_names:
+        parts = re.split(
+            r"^-- name: (\w+)$", files(package).joinpath(file_name).read_text(), flags=re.MULTILINE
+        )
+        for name, text in zip(parts[1::2], parts[2::2], strict=True):
+            named[name] = text.strip().removesuffix(";").format_map(named)
+    return named
+
+
+def missing_migrations(package: str, version: int) -> list[tuple[int, str]]:
+    """The scripts that follow this schema version, each with the version that it leads to."""
+    scripts = sorted(
+        (int(file.name.partition("_")[0]), file.read_text())
+        for file in files(package).joinpath("migrations").iterdir()
+    )
+    if version > (latest := scripts[-1][0]):
+        raise ConfigurationError(
+            f"the store has schema version {version}, and this durabbit knows up to {latest}. Upgrade this process."
+        )
+    return [script for script in scripts if script[0] > version]
+
+
+def run_of(row: Sequence[Any]) -> Run:
+    """The row has `Run`'s fields in order, with the labels as JSON."""
+    fields = [*row]
+    fields[-1] = _read_labels(fields[-1])
+    return Run(*fields)
+
+
+def labels_text(labels: dict[str, str]) -> str:
+    return msgspec.json.encode(labels).decode()

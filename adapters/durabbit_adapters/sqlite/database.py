@@ -1,0 +1,105 @@
+"""One SQLite connection: its transactions, its migrations, and its errors in durabbit's terms."""
+
+import contextlib
+import re
+import sqlite3
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from durabbit.errors import ConfigurationError, Unavailable
+from durabbit_adapters import sql
+
+_PACKAGE = "durabbit_adapters.sqlite"
+_STATEMENTS = sql.statements(_PACKAGE, "statements.sql")
+_BUSY_SECONDS = 10
+_PASSING = ("SQLITE_BUSY", "SQLITE_LOCKED", "SQLITE_FULL", "SQLITE_IOERR", "SQLITE_PROTOCOL")
+_MISCONFIGURED = ("SQLITE_CANTOPEN", "SQLITE_NOTADB", "SQLITE_READONLY", "SQLITE_PERM", "SQLITE_CORRUPT")
+
+
+class Database:
+    def __init__(self, path: str, clock: Callable[[], float] = time.time) -> None:
+        self.now = 0.0
+        """When the current transaction began."""
+        self._path = path
+        self._clock = clock
+        self._lock = threading.Lock()
+        self._connection: sqlite3.Connection | None = None
+
+    def open(self) -> str:
+        with self._lock, self._translated():
+            self._connection = self._connection or self._connect()
+        with self.transaction(writes=True) as connection:
+            return _migrate(connection)
+
+    def _connect(self) -> sqlite3.Connection:
+        connection = sqlite3.connect(self._path, _BUSY_SECONDS, isolation_level=None, check_same_thread=False)
+        try:
+            _use_write_ahead_log(connection)
+            connection.execute("PRAGMA synchronous = FULL")
+        except sqlite3.Error:
+            connection.close()
+            raise
+        return connection
+
+    def close(self) -> None:
+        with self._lock:
+            if connection := self._connection:
+                self._connection = None
+                connection.close()
+
+    @contextlib.contextmanager
+    def transaction(self, *, writes: bool) -> Iterator[sqlite3.Connection]:
+        with self._lock, self._translated():
+            if (connection := self._connection) is None:
+                raise Unavailable("the client or worker has been closed")
+            # A reader that turns to writing can fail at once, however long it is willing to wait.
+            connection.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
+            self.now = self._clock()
+            with connection:
+                yield connection
+
+    def query(self, name: str, /, **values: object) -> list[Any]:
+        assert self._connection is not None
+        values["now"] = self.now
+        return self._connection.execute(_STATEMENTS[name], values).fetchall()
+
+    @contextlib.contextmanager
+    def _translated(self) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.Error as error:
+            name = getattr(error, "sqlite_errorname", "")
+            if name.startswith(_PASSING):
+                raise Unavailable(f"the SQLite file {self._path} cannot be used just now: {error}") from None
+            if name.startswith(_MISCONFIGURED):
+                raise ConfigurationError(
+                    f"the SQLite file {self._path} cannot be used: {error}. "
+                    "It must be a database, or not exist yet, in a directory that this process may write to."
+                ) from None
+            raise
+
+
+def _use_write_ahead_log(connection: sqlite3.Connection) -> None:
+    """SQLite does not wait for the lock that this switch needs, so processes that start together must."""
+    deadline = time.monotonic() + _BUSY_SECONDS
+    while True:
+        try:
+            connection.execute("PRAGMA journal_mode = WAL")
+            return
+        except sqlite3.OperationalError as error:
+            if not error.sqlite_errorname.startswith("SQLITE_BUSY") or time.monotonic() > deadline:
+                raise
+            time.sleep(0.01)
+
+
+def _migrate(connection: sqlite3.Connection) -> str:
+    has_tables = connection.execute("SELECT 1 FROM sqlite_master WHERE name = 'durabbit_meta'").fetchall()
+    current = connection.execute("SELECT version FROM durabbit_meta").fetchone()[0] if has_tables else 0
+    for version, script in sql.missing_migrations(_PACKAGE, current):
+        # `executescript` would commit first, and so give up the lock.
+        for statement in re.split(r";$", script, flags=re.MULTILINE):
+            connection.execute(statement)
+        connection.execute("UPDATE durabbit_meta SET version = ?", [version])
+    return str(connection.execute("SELECT identity FROM durabbit_meta").fetchone()[0])

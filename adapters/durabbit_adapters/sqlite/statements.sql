@@ -1,0 +1,238 @@
+-- :now is the time at which the transaction began. A list is passed as JSON.
+
+-- name: run
+run_id, id, generation, workflow, route, status, created, closed, seq, base, taken,
+cancel, outcome, stall, stalls, labels
+
+-- name: start
+INSERT OR IGNORE INTO durabbit_runs
+    (run_id, app, id, generation, workflow, route, labels, created, seq, posted, room, due, holder, watchers)
+SELECT :run_id, :app, :id, :generation, :workflow, :route, :labels, :now, :seq, :posted, :room, :due, :holder,
+    CASE WHEN :watcher IS NULL THEN json_array() ELSE json_array(:watcher) END
+WHERE :generation - 1 = (SELECT coalesce(max(generation), 0) FROM durabbit_runs WHERE app = :app AND id = :id)
+RETURNING 1;
+
+-- name: add_event
+INSERT INTO durabbit_events VALUES (:run_id, :seq, :body);
+
+-- name: add_entry
+INSERT OR REPLACE INTO durabbit_inbox VALUES (:run_id, :n, :body);
+
+-- name: add_key
+INSERT INTO durabbit_keys VALUES (:run_id, :key, :now, :reply) ON CONFLICT DO UPDATE SET reply = :reply;
+
+-- name: find_latest
+SELECT {run} FROM durabbit_runs WHERE app = :app AND id = :id ORDER BY generation DESC LIMIT 1;
+
+-- name: find
+SELECT {run} FROM durabbit_runs WHERE run_id = :run_id AND app = coalesce(:app, app) AND id = coalesce(:id, id);
+
+-- name: runs
+SELECT {run} FROM durabbit_runs r
+WHERE status = :status AND app = :app AND run_id < coalesce(:before, '~') AND workflow = coalesce(:workflow, workflow)
+    AND NOT EXISTS (SELECT key, value FROM json_each(:labels) EXCEPT SELECT key, value FROM json_each(r.labels))
+ORDER BY run_id DESC LIMIT :limit;
+
+-- name: events
+SELECT body FROM durabbit_events WHERE run_id = :run_id AND seq >= :seq ORDER BY seq;
+
+-- name: inbox
+SELECT body FROM durabbit_inbox WHERE run_id = :run_id ORDER BY n;
+
+-- name: reply
+SELECT reply FROM durabbit_keys WHERE run_id = :run_id AND key = :key;
+
+-- name: has_room
+SELECT posted < room FROM durabbit_runs WHERE run_id = :run_id AND outcome IS NULL;
+
+-- name: post
+-- A :bounded of NULL is for an entry that is no post.
+UPDATE durabbit_runs SET
+    posted = posted + 1,
+    last_bounded = CASE WHEN :bounded THEN posted + 1 ELSE last_bounded END,
+    last_unbounded = CASE WHEN NOT :bounded THEN posted + 1 ELSE last_unbounded END,
+    due = CASE WHEN holder IS NULL AND stall IS NULL THEN coalesce(min(due, :due), due, :due) ELSE due END
+WHERE run_id = :run_id AND outcome IS NULL
+RETURNING posted;
+
+-- name: request_cancel
+UPDATE durabbit_runs SET
+    cancel = :event,
+    status = CASE WHEN status = 'paused' THEN 'running' ELSE status END,
+    due = CASE WHEN holder IS NULL THEN coalesce(min(due, :due), :due) ELSE due END
+WHERE run_id = :run_id AND outcome IS NULL AND cancel IS NULL
+RETURNING 1;
+
+-- name: exposed_tasks
+SELECT id, holder FROM durabbit_tasks WHERE run_id = :run_id AND exposed AND NOT cancelled;
+
+-- name: set_paused
+UPDATE durabbit_runs SET
+    status = CASE WHEN :paused THEN 'paused' WHEN stall IS NULL THEN 'running' ELSE 'stalled' END,
+    holder = NULL,
+    due = CASE WHEN NOT :paused THEN :now END
+WHERE run_id = :run_id AND outcome IS NULL AND (status = 'paused') <> :paused
+RETURNING 1;
+
+-- name: terminate
+UPDATE durabbit_runs SET status = :status, outcome = :event, closed = :now, due = NULL, holder = NULL
+WHERE run_id = :run_id
+RETURNING route, watchers;
+
+-- name: watch
+-- Only the last hundred are told by message. The others find the outcome when they poll.
+UPDATE durabbit_runs SET watchers = json_insert(json_remove(watchers, '$[#-100]'), '$[#]', :address)
+WHERE run_id = :run_id AND outcome IS NULL AND :address NOT IN (SELECT value FROM json_each(watchers));
+
+-- name: outcomes
+SELECT run_id, outcome FROM durabbit_runs WHERE run_id IN (SELECT value FROM json_each(:run_ids));
+
+-- name: delete_run
+DELETE FROM durabbit_runs WHERE run_id = :run_id AND outcome IS NOT NULL RETURNING 1;
+
+-- name: delete_events
+DELETE FROM durabbit_events WHERE run_id = :run_id AND seq < :below;
+
+-- name: delete_entries
+DELETE FROM durabbit_inbox WHERE run_id = :run_id AND n < :below;
+
+-- name: delete_keys
+DELETE FROM durabbit_keys WHERE run_id = :run_id AND at < :below;
+
+-- name: delete_tasks
+DELETE FROM durabbit_tasks WHERE run_id = :run_id AND NOT errand;
+
+-- name: prunable
+SELECT run_id FROM durabbit_runs r
+WHERE app = :app AND closed < :before AND NOT EXISTS (SELECT 1 FROM durabbit_tasks WHERE run_id = r.run_id)
+ORDER BY closed LIMIT :limit;
+
+-- name: trimmable
+SELECT run_id, trim_to FROM durabbit_runs WHERE app = :app AND trim_since < :before ORDER BY trim_since LIMIT :limit;
+
+-- name: trimmed
+UPDATE durabbit_runs SET
+    trim_since = CASE WHEN base > trim_to THEN :now END,
+    trim_to = CASE WHEN base > trim_to THEN base END
+WHERE run_id = :run_id;
+
+-- name: claim_runs
+UPDATE durabbit_runs SET holder = :holder, due = :now + :lease
+WHERE run_id IN (SELECT value FROM json_each(:run_ids)) AND due IS NOT NULL AND status <> 'paused'
+    AND (holder IS NULL OR holder = :holder OR due <= :now)
+RETURNING run_id;
+
+-- name: step
+UPDATE durabbit_runs SET
+    seq = :seq_after,
+    taken = :taken_after,
+    room = coalesce(:taken_after + :room, room),
+    status = :status,
+    outcome = :outcome,
+    closed = CASE WHEN :outcome IS NOT NULL THEN :now END,
+    stall = :stall,
+    stalls = CASE WHEN :stall IS NULL THEN 0 ELSE stalls + 1 END,
+    holder = NULL,
+    due = CASE WHEN :outcome IS NOT NULL THEN NULL WHEN posted > :taken_after AND NOT :waits THEN :now ELSE :due END,
+    base = coalesce(:base, base),
+    workflow = coalesce(:workflow, workflow),
+    route = coalesce(:route, route),
+    trim_to = coalesce(trim_to, :base),
+    trim_since = coalesce(trim_since, CASE WHEN :base IS NOT NULL THEN :now END)
+WHERE run_id = :run_id AND outcome IS NULL AND status <> 'paused'
+    AND seq = :seq AND taken = :taken AND (cancel IS NOT NULL) = :saw_cancel
+    AND (:blind AND last_bounded > taken) IS NOT TRUE
+    AND (:outcome IS NOT NULL AND last_unbounded > :taken_after) IS NOT TRUE
+RETURNING route, posted > taken, watchers;
+
+-- name: due_runs
+SELECT run_id, route, due FROM durabbit_runs
+WHERE route = :route AND due <= :horizon AND status <> 'paused' ORDER BY due LIMIT :limit;
+
+-- name: revive
+UPDATE durabbit_runs SET due = :now
+WHERE status = 'stalled' AND route IN (SELECT value FROM json_each(:routes)) AND holder IS NULL;
+
+-- name: of_its_run
+FROM durabbit_runs r WHERE r.run_id = durabbit_tasks.run_id
+
+-- name: is_cancelled
+cancelled OR (exposed AND (SELECT r.cancel {of_its_run}) IS NOT NULL)
+
+-- name: is_paused
+(SELECT r.status {of_its_run}) IS 'paused'
+
+-- name: task
+id, run_id, route, body, fence, holder, due, expires, progress, heartbeat,
+{is_cancelled}, (SELECT r.cancel {of_its_run})
+
+-- name: tasks
+SELECT {task} FROM durabbit_tasks WHERE run_id = :run_id ORDER BY length(id), id;
+
+-- name: add_task
+INSERT INTO durabbit_tasks (id, run_id, route, body, fence, holder, due, expires, cancelled, exposed, errand)
+VALUES (:id, :run_id, :route, :body, :holder IS NOT NULL, :holder, :due, :expires, :cancelled, :exposed, :errand);
+
+-- name: is_latest
+SELECT errand FROM durabbit_tasks WHERE id = :task_id AND fence = :fence AND holder IS NOT NULL;
+
+-- name: delete_task
+DELETE FROM durabbit_tasks WHERE id = :task_id;
+
+-- name: cancel
+UPDATE durabbit_tasks SET
+    cancelled = 1, route = :route, expires = NULL, due = CASE WHEN holder IS NULL THEN :now ELSE due END
+
+-- name: cancel_task
+{cancel} WHERE id = :task_id AND NOT errand RETURNING id, holder;
+
+-- name: cancel_tasks
+{cancel} WHERE run_id = :run_id AND NOT errand RETURNING id, holder;
+
+-- name: drop_unheld_tasks
+DELETE FROM durabbit_tasks WHERE run_id = :run_id AND NOT errand AND holder IS NULL;
+
+-- name: claimable
+SELECT route, holder IS NOT NULL FROM durabbit_tasks
+WHERE id = :task_id AND (fence = 0 OR due <= :now) AND NOT {is_paused};
+
+-- name: claim_task
+UPDATE durabbit_tasks SET holder = :holder, due = :now + :lease, fence = fence + 1 WHERE id = :task_id
+RETURNING {task};
+
+-- name: renew
+UPDATE durabbit_tasks SET due = :now + :lease, heartbeat = coalesce(:heartbeat, heartbeat)
+WHERE id = :task_id AND fence = :fence AND holder IS NOT NULL
+RETURNING id, {is_cancelled}, (SELECT r.cancel {of_its_run});
+
+-- name: requeue
+UPDATE durabbit_tasks SET
+    holder = NULL,
+    progress = :progress,
+    heartbeat = coalesce(:heartbeat, heartbeat),
+    route = CASE WHEN cancelled THEN route ELSE :route END,
+    due = CASE WHEN cancelled THEN :now ELSE :due END,
+    expires = CASE WHEN NOT cancelled THEN :expires END
+WHERE id = :task_id AND (errand OR (SELECT r.outcome IS NULL {of_its_run}))
+RETURNING 1;
+
+-- name: due_tasks
+SELECT id, route, due FROM durabbit_tasks
+WHERE route = :route AND due <= :horizon AND NOT {is_paused} ORDER BY due LIMIT :limit;
+
+-- name: expire_tasks
+UPDATE durabbit_tasks SET route = (SELECT r.route {of_its_run}), due = :now
+WHERE expires <= :now AND (holder IS NULL OR due <= :now)
+    AND (SELECT r.app = :app AND r.route <> durabbit_tasks.route {of_its_run});
+
+-- name: next_expiry
+SELECT min(expires) FROM durabbit_tasks WHERE expires > :now;
+
+-- name: register
+INSERT OR REPLACE INTO durabbit_workers VALUES (:address, :app, :info, :now + :lease);
+
+-- name: drop_lapsed_workers
+DELETE FROM durabbit_workers WHERE expires <= :now;
+
+-- name: workers
+SELECT address, info FROM durabbit_workers WHERE app = :app AND expires > :now ORDER BY address;

@@ -1,0 +1,332 @@
+"""The store's port on SQLite's tables. Each call is one transaction; a subclass says where it runs."""
+
+import functools
+import heapq
+import json
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+from msgspec.structs import asdict
+
+from durabbit.ports.store import (
+    Changed,
+    Due,
+    Lease,
+    Loaded,
+    NewRun,
+    NewTask,
+    Peer,
+    Post,
+    Renewal,
+    Run,
+    Settlement,
+    Step,
+    Task,
+)
+from durabbit.values import Status
+from durabbit_adapters import sql
+from durabbit_adapters.sqlite.database import Database
+
+P = ParamSpec("P")
+T = TypeVar("T")
+TablesT = TypeVar("TablesT", bound="Tables")
+
+
+class _Transactional:
+    """Makes a plain method a coroutine that runs in a transaction."""
+
+    def __init__(self, *, writes: bool) -> None:
+        self._writes = writes
+
+    def __call__(
+        self, method: Callable[Concatenate[TablesT, P], T]
+    ) -> Callable[Concatenate[TablesT, P], Coroutine[Any, Any, T]]:
+        def transact(tables: TablesT, /, *args: P.args, **kwargs: P.kwargs) -> T:
+            with tables._database.transaction(writes=self._writes):
+                return method(tables, *args, **kwargs)
+
+        async def call(tables: TablesT, /, *args: P.args, **kwargs: P.kwargs) -> T:
+            return await tables._perform(functools.partial(transact, tables, *args, **kwargs))
+
+        return call
+
+
+reads, writes = _Transactional(writes=False), _Transactional(writes=True)
+
+
+class Tables(ABC):
+    _database: Database
+
+    @abstractmethod
+    async def _perform(self, work: Callable[[], T]) -> T: ...
+
+    def _query(self, name: str, /, **values: object) -> list[Any]:
+        return self._database.query(name, **values)
+
+    async def open(self) -> str:
+        return await self._perform(self._database.open)
+
+    @reads
+    def now(self) -> float:
+        return self._database.now
+
+    # Runs, from outside
+
+    @writes
+    def start(self, runs: Sequence[NewRun]) -> list[bool]:
+        return [self._start(run) for run in runs]
+
+    def _start(self, run: NewRun) -> bool:
+        counted = {"labels": sql.labels_text(run.labels), "seq": len(run.events), "posted": len(run.inbox)}
+        if not self._query("start", **asdict(run) | counted):
+            return False
+        self._append(run.run_id, 0, run.events)
+        for n, (body, key) in enumerate(run.inbox, 1):
+            self._query("add_entry", run_id=run.run_id, n=n, body=body)
+            if key:
+                self._query("add_key", run_id=run.run_id, key=key, reply=None)
+        return True
+
+    def _append(self, run_id: str, first: int, events: Sequence[bytes]) -> None:
+        for seq, body in enumerate(events, first):
+            self._query("add_event", run_id=run_id, seq=seq, body=body)
+
+    @reads
+    def find(self, app: str, id: str, run_id: str | None = None) -> Run | None:
+        rows = self._query("find" if run_id else "find_latest", app=app, id=id, run_id=run_id)
+        return sql.run_of(rows[0]) if rows else None
+
+    @reads
+    def runs(
+        self,
+        app: str,
+        *,
+        status: str | None,
+        workflow: str | None,
+        labels: dict[str, str],
+        before: str | None,
+        limit: int,
+    ) -> list[Run]:
+        filters = {"app": app, "workflow": workflow, "labels": sql.labels_text(labels), "before": before}
+        statuses = [status] if status else list(Status)
+        rows = [
+            row for each in statuses for row in self._query("runs", status=str(each), limit=limit, **filters)
+        ]
+        return [sql.run_of(row) for row in heapq.nlargest(limit, rows)]
+
+    @reads
+    def load(self, wanted: Sequence[tuple[str, int]]) -> list[Loaded | None]:
+        return [self._load(run_id, position) for run_id, position in wanted]
+
+    def _load(self, run_id: str, position: int) -> Loaded | None:
+        if not (rows := self._query("find", run_id=run_id, app=None, id=None)):
+            return None
+        run = sql.run_of(rows[0])
+        events = self._query("events", run_id=run_id, seq=0 if position < 0 else max(position, run.base))
+        inbox = self._query("inbox", run_id=run_id)
+        return Loaded(run, [row[0] for row in events], [row[0] for row in inbox], self._database.now)
+
+    @reads
+    def tasks(self, run_id: str) -> list[Task]:
+        return [_task_of(row) for row in self._query("tasks", run_id=run_id)]
+
+    @writes
+    def post(self, posts: Sequence[Post]) -> list[str]:
+        return [self._post(post) for post in posts]
+
+    def _post(self, post: Post) -> str:
+        if self._query("reply", run_id=post.run_id, key=post.key):
+            return "duplicate"
+        if not (has_room := self._query("has_room", run_id=post.run_id)):
+            return "closed"
+        if post.bounded and not has_room[0][0]:
+            return "full"
+        self._enter(post.run_id, post.body, post.due, post.bounded)
+        if post.key:
+            self._query("add_key", run_id=post.run_id, key=post.key, reply=None)
+        return "posted"
+
+    def _enter(self, run_id: str, body: bytes, due: float | None = None, bounded: bool | None = None) -> bool:
+        """Add to the inbox, if the run is open."""
+        if rows := self._query("post", run_id=run_id, due=due, bounded=bounded):
+            self._query("add_entry", run_id=run_id, n=rows[0][0], body=body)
+        return bool(rows)
+
+    @reads
+    def reply(self, run_id: str, key: str) -> bytes | None:
+        return next((row[0] for row in self._query("reply", run_id=run_id, key=key)), None)
+
+    @writes
+    def request_cancel(self, run_id: str, event: bytes, due: float) -> Changed | None:
+        if not self._query("request_cancel", run_id=run_id, event=event, due=due):
+            return None
+        self._enter(run_id, event)
+        return Changed(True, self._query("exposed_tasks", run_id=run_id))
+
+    @writes
+    def set_paused(self, run_id: str, paused: bool, event: bytes) -> bool:
+        return bool(self._query("set_paused", run_id=run_id, paused=paused)) and self._enter(run_id, event)
+
+    @writes
+    def terminate(self, run_id: str, status: str, event: bytes, errand: NewTask) -> Changed | None:
+        if not self._enter(run_id, event):
+            return None
+        [(route, watchers)] = self._query("terminate", run_id=run_id, status=str(status), event=event)
+        self._query("add_task", run_id=run_id, **asdict(errand))
+        return Changed(True, self._end_tasks(run_id, route), json.loads(watchers))
+
+    def _end_tasks(self, run_id: str, route: str) -> list[tuple[str, str | None]]:
+        self._query("drop_unheld_tasks", run_id=run_id)
+        return self._query("cancel_tasks", run_id=run_id, route=route)
+
+    @writes
+    def watch(self, run_ids: Sequence[str], address: str) -> None:
+        for run_id in run_ids:
+            self._query("watch", run_id=run_id, address=address)
+
+    @reads
+    def outcomes(self, run_ids: Sequence[str]) -> dict[str, bytes | None]:
+        return dict(self._query("outcomes", run_ids=json.dumps(run_ids)))
+
+    @writes
+    def delete(self, run_ids: Sequence[str]) -> None:
+        self._delete(run_ids)
+
+    def _delete(self, run_ids: Sequence[str]) -> None:
+        for run_id in run_ids:
+            if self._query("delete_run", run_id=run_id):
+                for statement in ("delete_events", "delete_entries", "delete_keys", "delete_tasks"):
+                    self._query(statement, run_id=run_id, below=math.inf)
+
+    @writes
+    def prune(self, app: str, before: float, limit: int) -> int:
+        for run_id, trim_to in self._query("trimmable", app=app, before=before, limit=limit):
+            self._query("delete_events", run_id=run_id, below=trim_to)
+            self._query("delete_keys", run_id=run_id, below=before)
+            self._query("trimmed", run_id=run_id)
+        self._delete(old := [row[0] for row in self._query("prunable", app=app, before=before, limit=limit)])
+        return len(old)
+
+    # Runs, from a worker
+
+    @writes
+    def claim_runs(self, run_ids: Sequence[str], holder: str, lease: float) -> set[str]:
+        return {
+            row[0]
+            for row in self._query("claim_runs", run_ids=json.dumps(run_ids), holder=holder, lease=lease)
+        }
+
+    @writes
+    def commit(self, steps: Sequence[Step]) -> list[Changed | None]:
+        return [self._commit(step) for step in steps]
+
+    def _commit(self, step: Step) -> Changed | None:
+        run_id, taken = step.run_id, step.taken_after
+        base, workflow, route = step.restart or (None, None, None)
+        values = asdict(step) | {
+            "status": str(step.status),
+            "base": base,
+            "workflow": workflow,
+            "route": route,
+        }
+        if not all(map(self._is_latest, step.ended)) or not (
+            rows := self._query("step", seq_after=step.seq + len(step.events), taken_after=taken, **values)
+        ):
+            return None
+        [(route, more, watchers)] = rows
+        self._append(run_id, step.seq, step.events)
+        if step.takes:
+            self._query("delete_entries", run_id=run_id, below=taken + 1)
+        for n, body in enumerate(step.put_back, taken + 1):
+            self._query("add_entry", run_id=run_id, n=n, body=body)
+        for key, reply in step.replies:
+            self._query("add_key", run_id=run_id, key=key, reply=reply)
+        for lease in step.ended:
+            self._query("delete_task", task_id=lease.task_id)
+        for task in step.new_tasks:
+            self._query("add_task", run_id=run_id, **asdict(task))
+        if step.outcome:
+            return Changed(bool(more), self._end_tasks(run_id, route), json.loads(watchers))
+        cancelled = [
+            self._query("cancel_task", task_id=task_id, route=route) for task_id in step.cancel_tasks
+        ]
+        return Changed(bool(more), [rows[0] for rows in cancelled if rows])
+
+    @reads
+    def due_runs(self, routes: Sequence[str], horizon: float, limit: int) -> list[Due]:
+        return self._due("due_runs", routes, horizon, limit)
+
+    def _due(self, statement: str, routes: Sequence[str], horizon: float, limit: int) -> list[Due]:
+        rows = [
+            row
+            for route in routes
+            for row in self._query(statement, route=route, horizon=horizon, limit=limit)
+        ]
+        return [Due(*row) for row in heapq.nsmallest(limit, rows, key=lambda row: row[2])]
+
+    @writes
+    def revive(self, routes: Sequence[str]) -> None:
+        self._query("revive", routes=json.dumps(routes))
+
+    # Tasks
+
+    def _is_latest(self, lease: Lease) -> bool:
+        return bool(self._query("is_latest", task_id=lease.task_id, fence=lease.fence))
+
+    @writes
+    def claim_tasks(
+        self, task_ids: Sequence[str], routes: Sequence[str], holder: str, lease: float
+    ) -> list[Task]:
+        return [
+            _task_of(self._query("claim_task", task_id=task_id, holder=holder, lease=lease)[0], bool(lost))
+            for task_id in task_ids
+            for route, lost in self._query("claimable", task_id=task_id)
+            if route in routes
+        ]
+
+    @writes
+    def renew(self, leases: Sequence[Lease], lease: float) -> list[Renewal]:
+        rows = [row for each in leases for row in self._query("renew", lease=lease, **asdict(each))]
+        return [Renewal(task_id, bool(cancelled), run_cancel) for task_id, cancelled, run_cancel in rows]
+
+    @writes
+    def settle(self, settlements: Sequence[Settlement]) -> list[bool]:
+        return [self._settle(settlement) for settlement in settlements]
+
+    def _settle(self, settlement: Settlement) -> bool:
+        lease, requeue = settlement.lease, settlement.requeue
+        if not self._is_latest(lease):
+            return False
+        if not (requeue and self._query("requeue", **asdict(lease), **asdict(requeue))):
+            self._query("delete_task", task_id=lease.task_id)
+        if settlement.event:
+            self._enter(settlement.run_id, settlement.event, settlement.wake)
+        return True
+
+    @reads
+    def due_tasks(self, routes: Sequence[str], horizon: float, limit: int) -> list[Due]:
+        return self._due("due_tasks", routes, horizon, limit)
+
+    @writes
+    def expire_tasks(self, app: str) -> float | None:
+        self._query("expire_tasks", app=app)
+        return next(row[0] for row in self._query("next_expiry"))
+
+    # Workers
+
+    @writes
+    def register(self, app: str, peer: Peer, lease: float) -> None:
+        self._query("register", app=app, lease=lease, **asdict(peer))
+        self._query("drop_lapsed_workers")
+
+    @reads
+    def workers(self, app: str) -> list[Peer]:
+        return [Peer(*row) for row in self._query("workers", app=app)]
+
+
+def _task_of(row: Sequence[Any], lost: bool = False) -> Task:
+    task = Task(*row)
+    task.cancelled, task.lost = bool(task.cancelled), lost
+    return task
