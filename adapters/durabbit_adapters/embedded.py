@@ -1,4 +1,4 @@
-"""The transport that needs no broker. Processes on one host find each other in the store, and talk over loopback.
+"""The transport with no broker: one host's processes meet in the store, and talk over loopback.
 
 An address is `host/port/name/secret`. A listener first says its name, so that nothing is sent to another
 program that has taken over the port, and then wants its secret, which only readers of the store know.
@@ -12,9 +12,8 @@ import socket
 import struct
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 
-from durabbit.ports.transport import Delivery, Wiring
+from durabbit.ports.transport import Delivery, PlainDelivery, Wiring
 
 _LOOPBACK = "127.0.0.1"
 _FRAME = struct.Struct("!HI")
@@ -22,17 +21,6 @@ _FRAME = struct.Struct("!HI")
 _HANDSHAKE_SECONDS = 2
 _MAX_UNSENT_BYTES = 32 * 2**20
 _WORKERS_KEPT_SECONDS = 0.25
-
-
-@dataclass
-class _Delivery:
-    body: bytes
-
-    async def ack(self) -> None:
-        pass
-
-    async def reject(self) -> None:
-        pass
 
 
 class EmbeddedTransport:
@@ -90,7 +78,7 @@ class EmbeddedTransport:
         if not queue:
             self._wiring.receive(body)
         elif handler := self._handlers.get(queue):
-            handler(_Delivery(body))
+            handler(PlainDelivery(body))
 
     def _write(self, address: str, queue: str, body: bytes) -> None:
         host, *listener = address.split("/")

@@ -33,7 +33,8 @@ def missing_migrations(package: str, version: int) -> list[tuple[int, str]]:
     )
     if version > (latest := scripts[-1][0]):
         raise ConfigurationError(
-            f"the store has schema version {version}, and this durabbit knows up to {latest}. Upgrade this process."
+            f"the store has schema version {version}, and this durabbit knows up to {latest}. "
+            "Upgrade this process."
         )
     return [script for script in scripts if script[0] > version]
 

@@ -5,7 +5,7 @@ import os
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
 from contextlib import asynccontextmanager
 from functools import partial
-from typing import Any, ParamSpec, Protocol, TypeVar, Unpack, overload
+from typing import Any, ParamSpec, Protocol, TypeVar, Unpack, cast, overload
 
 from durabbit.backend.backend import Backend
 from durabbit.backend.clock import Clock
@@ -106,9 +106,9 @@ class App:
 
     def lifespan(self, function: LifespanT) -> LifespanT:
         """Declare an async generator that each worker runs once. It yields a resource, or a tuple of them."""
-        if not inspect.isasyncgenfunction(function):
+        if not inspect.isasyncgenfunction(generator := cast(Any, function)):
             raise ConfigurationError("@app.lifespan goes on an `async def` that yields once")
-        self._catalog.lifespans.append(asynccontextmanager(function))
+        self._catalog.lifespans.append(asynccontextmanager(generator))
         return function
 
     def include(self, other: "App") -> None:

@@ -134,7 +134,7 @@ class AmqpTransport:
         if not self._away:
             self._away = True
             log.warning(
-                "waiting for the broker at %s: %s. Until it is back, work is found in the store, a few seconds late.",
+                "waiting for the broker at %s: %s. Meanwhile work goes through the store, a little late.",
                 *(self._shown, _text(cause)),
             )
 

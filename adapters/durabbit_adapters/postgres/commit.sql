@@ -21,7 +21,8 @@ WITH step AS (
     SELECT * FROM unnest($17::text[], $18::text[], $19::int[]) AS lease(run_id, id, fence)
 ), held AS (
     -- The count makes the runs' locks come first.
-    SELECT id, fence FROM durabbit.tasks WHERE id = ANY($18) AND (SELECT count(*) FROM locked) > 0 FOR UPDATE
+    SELECT id, fence FROM durabbit.tasks
+    WHERE id = ANY($18) AND holder IS NOT NULL AND (SELECT count(*) FROM locked) > 0 FOR UPDATE
 ), won AS (
     UPDATE durabbit.runs r SET
         seq = s.seq_after,

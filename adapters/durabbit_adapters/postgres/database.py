@@ -110,7 +110,7 @@ async def _keep_session(connection: object) -> None:
 
 async def _migrate(connection: Any) -> str:
     await connection.execute(f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})")
-    # Read from the catalog's tables, since its caches may not have seen what the last holder of the lock made.
+    # From the catalog's tables, since its caches may lack what the last holder of the lock made.
     has_schema, has_tables = await connection.fetchrow(
         "SELECT EXISTS (SELECT FROM pg_namespace WHERE nspname = 'durabbit'), "
         "EXISTS (SELECT FROM pg_tables WHERE schemaname = 'durabbit' AND tablename = 'meta')"

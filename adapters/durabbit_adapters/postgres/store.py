@@ -171,7 +171,8 @@ class PostgresStore:
         return [Due(*row) for row in await self._fetch("due_tasks", routes, horizon, limit)]
 
     async def expire_tasks(self, app: str) -> float | None:
-        return next(row[0] for row in await self._fetch("expire_tasks", app))
+        expiry: float | None = (await self._fetch("expire_tasks", app))[0][0]
+        return expiry
 
     async def register(self, app: str, peer: Peer, lease: float) -> None:
         await self._fetch("register", peer.address, app, peer.info, lease)

@@ -312,7 +312,8 @@ class Tables(ABC):
     @writes
     def expire_tasks(self, app: str) -> float | None:
         self._query("expire_tasks", app=app)
-        return next(row[0] for row in self._query("next_expiry"))
+        expiry: float | None = self._query("next_expiry")[0][0]
+        return expiry
 
     # Workers
 

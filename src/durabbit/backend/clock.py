@@ -24,5 +24,9 @@ class Clock:
     def now(self) -> float:
         return time.monotonic() + self._offset
 
+    def monotonic(self) -> float:
+        """The time that alarms go by."""
+        return time.monotonic()
+
     def alarm(self, seconds: float, callback: Callable[[], object]) -> Alarm:
         return asyncio.get_running_loop().call_later(seconds, callback)

@@ -68,7 +68,7 @@ async def start(backend: Backend, wish: Start, parent: ev.Carrier | None) -> Non
 
 
 async def _give_way(backend: Backend, wish: Start) -> int | None:
-    """Deal with the run that has the id. Returns the generation to try next, or None if nothing is to start."""
+    """Deal with the run that has the id. Returns the generation to try next, if one is to start."""
     started, launch = wish.started, wish.launch
     if started.parent and await backend.store.find(backend.app, started.id, started.run_id):
         return None

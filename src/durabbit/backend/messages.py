@@ -96,7 +96,8 @@ def unpack(store: str, body: bytes) -> list[Hint]:
         ) from None
     if envelope.version > VERSION:
         raise ConfigurationError(
-            f"it has version {envelope.version}, and this durabbit reads up to {VERSION}. Upgrade this process"
+            f"it has version {envelope.version}, and this durabbit reads up to {VERSION}. "
+            "Upgrade this process"
         )
     if envelope.store != store:
         raise ConfigurationError(

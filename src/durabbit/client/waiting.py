@@ -1,4 +1,4 @@
-"""Waits for outcomes and answers. They come by message, and a slow poll of the store makes up for lost ones."""
+"""Waits for outcomes and answers. They come by message; a slow poll of the store makes up for lost ones."""
 
 import asyncio
 from collections.abc import Iterator

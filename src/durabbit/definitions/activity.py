@@ -4,7 +4,7 @@ import asyncio
 import inspect
 import sys
 from collections.abc import Coroutine
-from typing import Any, Generic, ParamSpec, Self, TypeVar, Unpack
+from typing import Any, Generic, ParamSpec, Self, TypeVar, Unpack, cast
 
 from durabbit.definitions.definition import Definition
 from durabbit.definitions.options import ActivityOptions, ActivitySettings
@@ -32,7 +32,7 @@ class Activity(Definition[ActivitySettings], Generic[P, R]):
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, R]:
         call = self._call(args, kwargs, frames.site_of(sys._getframe(1)))
-        call.__qualname__ = self.name
+        cast(Any, call).__qualname__ = self.name
         return call
 
     async def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], site: frames.Site) -> Any:

@@ -4,7 +4,7 @@ import copy
 import inspect
 from collections.abc import Callable, Mapping
 from functools import cache, update_wrapper
-from typing import Any, ClassVar, Generic, Self
+from typing import Any, ClassVar, Generic, Self, cast
 
 from durabbit.definitions import options
 from durabbit.definitions.options import SettingsT
@@ -22,7 +22,7 @@ class Definition(Generic[SettingsT]):
             )
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
             raise ConfigurationError(f"{self._kind} {settings.name!r} must return its result, not yield")
-        update_wrapper(self, function, updated=())
+        update_wrapper(cast(Any, self), function, updated=())
         self._function = function
         self._settings: SettingsT = settings
         # Annotations are read late, since they may name what the module defines further down.

@@ -16,7 +16,7 @@ _DEFAULT_WAIT = tenacity.wait_exponential(max=100)
 
 
 class RetryAfter(Error):
-    """Raise this in an activity to set the wait before its next attempt. The policy still says when to stop."""
+    """Raise it in an activity to set the wait before the next attempt. The policy still says when to stop."""
 
     def __init__(self, duration: Duration) -> None:
         self.seconds = seconds(duration, "RetryAfter's duration", zero=True)

@@ -3,7 +3,7 @@
 import copy
 import sys
 from collections.abc import Coroutine, Mapping, Sequence
-from typing import Any, Generic, NoReturn, ParamSpec, Self, TypeVar, Unpack, overload
+from typing import Any, Generic, NoReturn, ParamSpec, Self, TypeVar, Unpack, cast, overload
 
 from msgspec import structs
 
@@ -51,7 +51,7 @@ class Workflow(Definition[WorkflowSettings], Generic[P, R]):
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, R]:
         """Run as a child, and wait for its result."""
         call = self._run_child(args, kwargs, frames.site_of(sys._getframe(1)))
-        call.__qualname__ = self.name
+        cast(Any, call).__qualname__ = self.name
         return call
 
     def start(self, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, ChildRun[R]]:

@@ -227,7 +227,7 @@ class Store(Protocol):
     # Runs, from outside
 
     async def start(self, runs: Sequence[NewRun]) -> list[bool]:
-        """Make each run whose generation is the next for its id, which is 1 if it has none. Ids may repeat."""
+        """Make each run whose generation is its id's next, or 1 for an id with no run. Ids may repeat."""
 
     async def find(self, app: str, id: str, run_id: str | None = None) -> Run | None:
         """The run of the latest generation, or the one with `run_id`."""

@@ -22,6 +22,19 @@ class Delivery(Protocol):
 
 
 @dataclass(frozen=True)
+class PlainDelivery:
+    """For a transport that keeps nothing once it has delivered it."""
+
+    body: bytes
+
+    async def ack(self) -> None:
+        pass
+
+    async def reject(self) -> None:
+        pass
+
+
+@dataclass(frozen=True)
 class Wiring:
     """What the core gives a transport."""
 

@@ -76,8 +76,9 @@ def detached(call: Coroutine[Any, Any, T]) -> asyncio.Future[T]:
     """Run a call to its end, whatever is cancelled around it. The place for cleanup."""
     if not asyncio.iscoroutine(call):
         raise TypeError(
-            f"detached takes a coroutine, or an activity or workflow call, not {type(call).__name__}. A task "
-            "or a gather already belongs to a scope: make it inside `with durabbit.CancelScope(detached=True):`."
+            f"detached takes a coroutine, or an activity or workflow call, not {type(call).__name__}. "
+            "A task or a gather already belongs to a scope: "
+            "make it inside `with durabbit.CancelScope(detached=True):`."
         )
     try:
         instance = current_instance("durabbit.detached")

@@ -54,7 +54,8 @@ class Instance:
         root = Scope()
         self._function_scope = Scope().attach(root)
         self.run_id = started.run_id
-        self.loop = WorkflowLoop(self.journal, root, self._function_scope, _digest(self.run_id) >> 100, self)
+        salt = _digest(self.run_id) >> 100
+        self.loop = WorkflowLoop(self.journal, root, self._function_scope, salt, self)  # type: ignore[abstract]
         self.calls = Calls(self.loop)
         self.activities = Activities(self.calls)
         self.other_runs = OtherRuns(self.calls)

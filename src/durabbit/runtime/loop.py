@@ -80,7 +80,7 @@ class WorkflowLoop(asyncio.AbstractEventLoop):
         return not self._ready
 
     def fire_timer(self, number: int) -> None:
-        if timer := self.timers.fire(number):
+        if timer := self.timers.remove(number):
             self._ready.append(timer)
 
     def note_halt(self, reason: str) -> None:
@@ -158,15 +158,15 @@ class WorkflowLoop(asyncio.AbstractEventLoop):
             self._warn_of_refused_cleanup()
         return self.spawn(coro, self.current_scope, context, name)
 
-    def call_soon(self, callback: Any, *args: Any, context: Any = None) -> Any:
+    def call_soon(self, callback: Any, *args: Any, context: Any = None) -> Any:  # type: ignore[override]
         handle = Callback(callback, args, copy_context() if context is None else context)
         self._ready.append(handle)
         return handle
 
-    def call_later(self, delay: float, callback: Any, *args: Any, context: Any = None) -> Any:
+    def call_later(self, delay: float, callback: Any, *args: Any, context: Any = None) -> Any:  # type: ignore[override]
         return self.call_at(self.time() + delay, callback, *args, context=context)
 
-    def call_at(self, when: float, callback: Any, *args: Any, context: Any = None) -> Any:
+    def call_at(self, when: float, callback: Any, *args: Any, context: Any = None) -> Any:  # type: ignore[override]
         timer = Timer(callback, args, copy_context() if context is None else context)
         timer.deadline, timer.number, timer.timers = when, None, self.timers
         timer.site = frames.calling_site()

@@ -79,11 +79,11 @@ class Timers:
             heapq.heapify(self._order)
 
     def withdraw(self, timer: Timer) -> None:
-        if timer.number is not None and self._running.pop(timer.number, None):
+        if timer.number is not None and self.remove(timer.number):
             cancelled = ev.TimerCancelled(at=self._journal.now, number=timer.number, since=timer.since)
             self._journal.record(cancelled, timer.site)
 
-    def fire(self, number: int) -> Timer | None:
+    def remove(self, number: int) -> Timer | None:
         return self._running.pop(number, None)
 
     def firing(self, number: int, now: datetime) -> ev.TimerFired:

@@ -1,1 +1,6 @@
-"""Tools for testing workflows and adapters."""
+"""For the tests that users write. Authors of adapters find the ports' contract suites in `contracts`."""
+
+from durabbit.testing.env import Environment, environment
+from durabbit.testing.replaying import replay
+
+__all__ = ["Environment", "environment", "replay"]

@@ -1,7 +1,6 @@
 """Carries a claimed activity task from its claim to its verdict."""
 
 import asyncio
-import time
 from collections.abc import Callable, Sequence
 from contextvars import Context
 from typing import Any
@@ -72,7 +71,7 @@ class Activities:
     ) -> Verdict:
         call, clock, number = judge.call, self._clock, judge.state.attempt
         attempt = Attempt(call, clock, release_slot)
-        attributes = {
+        attributes: spans.Attributes = {
             names.ID: claim.ticket.id,
             names.ACTIVITY: call.name,
             names.ATTEMPT: number,
@@ -102,7 +101,7 @@ class Activities:
         loop = asyncio.get_running_loop()
 
         def beat(details: object) -> None:
-            attempt.last_beat = time.monotonic()
+            attempt.last_beat = self._clock.monotonic()
             if details is not None:
                 claim.heartbeat = bytes(_DETAILS.encode_within(details, self._catalog.max_payload))
                 stored, claim.heartbeat_stored = claim.heartbeat_stored, False

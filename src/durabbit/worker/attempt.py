@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import inspect
 import threading
-import time
 from collections.abc import Callable
 from contextvars import Context
 from dataclasses import dataclass
@@ -33,7 +32,7 @@ class Attempt:
         """`on_exit` is called when the function has really ended, which can be after it is given up."""
         self.token = CancellationToken()
         self.stopped: Stop | None = None
-        self.last_beat = time.monotonic()
+        self.last_beat = clock.monotonic()
         self._call = call
         self._clock = clock
         self._on_exit = on_exit
@@ -100,7 +99,9 @@ class Attempt:
             if self.last_beat == beat:
                 self.stop(Stop.HEARTBEAT_TIMEOUT, "heartbeat_timeout")
             else:
-                self._expect_beat(self.last_beat + (self._call.heartbeat_timeout or 0) - time.monotonic())
+                self._expect_beat(
+                    self.last_beat + (self._call.heartbeat_timeout or 0) - self._clock.monotonic()
+                )
 
         self._alarms.append(alarm := self._clock.alarm(seconds, check))
 

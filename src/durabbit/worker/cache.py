@@ -58,7 +58,7 @@ class Cache:
     def check_out(self, run_id: str) -> CachedRun:
         run = self.busy.get(run_id)
         if run is None:
-            run = self.busy[run_id] = self._idle.pop(run_id, None) or CachedRun(run_id)
+            run = self.busy[run_id] = self._idle.pop(run_id) if run_id in self._idle else CachedRun(run_id)
         return run
 
     def check_in(self, run: CachedRun) -> None:

@@ -77,8 +77,9 @@ class Errand:
 
     async def _wind_up(self, job: WindUp) -> None:
         relatives, outcome = (job.relatives, job.outcome) if job.relatives else await self._read_relatives()
-        for follower in relatives.followers if outcome else ():
-            await self._report(follower, outcome)
+        if outcome is not None:
+            for follower in relatives.followers:
+                await self._report(follower, outcome)
         tasks = await self._backend.store.tasks(self._run_id) if relatives.children else []
         starting = {task.id for task in tasks}
         for child in relatives.children.values():

@@ -78,7 +78,7 @@ class Guard:
         self._stopped.set()
 
     async def drive(self, loop: WorkflowLoop, work: Iterator[T]) -> T | None:
-        """Exhaust the iterator in slices, between which the worker's other tasks run. Returns its last item."""
+        """Exhaust the iterator in slices, between which other tasks run. Returns its last item."""
         last: list[T] = []
         while not self._run_slice(loop, work, last):
             await asyncio.sleep(0)

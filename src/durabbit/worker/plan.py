@@ -48,7 +48,7 @@ class Plan:
         self._answer_updates(progress)
         if execution.ending is None:
             self._issue_tasks()
-            step.due = execution.due and execution.due.timestamp()
+            step.due = due.timestamp() if (due := execution.due) else None
             step.room = min(
                 limits.MAX_UNRECEIVED_SIGNALS - execution.instance.mailbox.unreceived,
                 limits.MAX_EVENTS - execution.length,

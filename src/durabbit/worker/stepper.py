@@ -174,9 +174,9 @@ class Stepper:
     def _announce(self, run: CachedRun, plan: Plan, changed: Changed) -> None:
         backend, step, instance = self._backend, plan.step, plan.execution.instance
         if changed.cancelled:
-            cancel = instance.cancel
+            reason, trace = (cancel.reason, cancel.trace) if (cancel := instance.cancel) else (None, None)
             home = None if step.outcome else step.restart[2] if step.restart else run.route
-            backend.tell_cancelled(changed, home, cancel and cancel.reason, cancel and cancel.trace)
+            backend.tell_cancelled(changed, home, reason, trace)
         for task, ticket in plan.tasks.values():
             self._dispatcher.issue(run.run_id, task, ticket)
         for address, answer in plan.answers:

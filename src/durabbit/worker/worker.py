@@ -46,6 +46,7 @@ class Worker:
         self._loops = Background()
         self._feeders = Background()
         self._intake_loop = Background()
+        self.admissions = Background()
         self._guard = Guard(settings.step_timeout)
         self._cache = Cache(settings.cache, self._guard)
         agenda = Agenda(backend.clock.now)
@@ -99,6 +100,7 @@ class Worker:
         self.tasks.accepting = False
         self.intake.stir()
         await self._feeders.cancel()
+        await self.admissions.cancel()
         with contextlib.suppress(Unavailable, TimeoutError):
             async with asyncio.timeout(_LAST_RECORDS_SECONDS):
                 for queue in settings.queues:
@@ -183,7 +185,7 @@ class Worker:
 
     def _on_run_message(self, delivery: Delivery) -> None:
         if (hints := self._unpack(delivery)) is not None and self.tasks.accepting:
-            self._feeders.spawn(self._admit(delivery, hints))
+            self.admissions.spawn(self._admit(delivery, hints))
 
     async def _admit(self, delivery: Delivery, hints: list[Hint]) -> None:
         await self.runs.room()

@@ -1,0 +1,92 @@
+"""A client and a real worker, on a store in memory and a clock of their own."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator, Callable
+from datetime import UTC, datetime
+from functools import partial
+from typing import Any, Protocol, cast
+
+from durabbit.app import App
+from durabbit.backend.backend import Backend
+from durabbit.client.client import Client
+from durabbit.definitions.activity import Activity
+from durabbit.errors import ConfigurationError, NotFound, suggest
+from durabbit.ports import registry
+from durabbit.testing.clock import ManualClock
+from durabbit.testing.timekeeper import Timekeeper
+from durabbit.testing.transport import DirectTransport
+from durabbit.values import MAX_SECONDS, Duration, seconds
+from durabbit.worker.settings import Settings
+from durabbit.worker.worker import Worker
+
+_CONCURRENCY = 10_000
+_IDLE_PAUSE = 0.005
+
+
+class _Isolable(Protocol):
+    def isolate(self, clock: Callable[[], float]) -> None: ...
+
+
+class Environment(Client):
+    """Made by `environment(app)`."""
+
+    def __init__(self, app: App, backend: Backend, clock: ManualClock) -> None:
+        super().__init__(app._catalog, backend)
+        # No jump of the clock may end a lease.
+        settings = Settings.of(app._catalog, concurrency=_CONCURRENCY, lease=MAX_SECONDS, grace=0)
+        self._worker = Worker(app._catalog, backend, self, settings)
+        self._timekeeper = Timekeeper(clock, backend, self._worker, settings)
+
+    @property
+    def now(self) -> datetime:
+        return self._backend.now()
+
+    async def advance(self, duration: Duration) -> None:
+        """Stop at each time that falls due, let its work settle, and return when all is idle."""
+        await self._timekeeper.advance(seconds(duration, "the duration to advance by", zero=True))
+
+    def mock(self, activity: Activity[..., Any] | str, function: Callable[..., Any]) -> None:
+        """Run this function in place of the activity's own. Its types, retries and timeouts stay."""
+        name, known = getattr(activity, "name", activity), self._catalog.activities
+        if not isinstance(name, str) or name not in known:
+            raise NotFound(
+                f"app {self._catalog.app!r} has no activity {name!r} to mock. {suggest(str(name), known)}"
+            )
+        if not callable(function):
+            raise ConfigurationError(f"the mock of {name!r} must be a function, not {function!r}")
+        self._worker.activities.implementations[name] = (
+            function._function if isinstance(function, Activity) else function
+        )
+
+    async def _skip_while_awaited(self) -> None:
+        def is_awaited() -> bool:
+            return any(
+                not each.done() for futures in self._waiting.outcomes.futures.values() for each in futures
+            )
+
+        while True:
+            if not (is_awaited() and await self._timekeeper.skip_once(is_awaited)):
+                await asyncio.sleep(_IDLE_PAUSE)
+
+
+@contextlib.asynccontextmanager
+async def environment(app: App, *, now: datetime | None = None) -> AsyncIterator[Environment]:
+    """Needs no server. The clock starts at `now`, and moves in `advance` and while a result is awaited."""
+    if now is not None and (not isinstance(now, datetime) or now.tzinfo is None):
+        raise ConfigurationError(f"now must be a datetime with a time zone, not {now!r}")
+    app._catalog.check()
+    clock = ManualClock(now.astimezone(UTC).timestamp() if now else float(int(time.time())))
+    store = registry.store_for("memory://")
+    cast(_Isolable, store).isolate(clock.now)
+    backend = Backend(app.name, store, partial(DirectTransport, ""), clock)
+    async with backend.opened(wait=False):
+        env = Environment(app, backend, clock)
+        async with env._worker.running():
+            skipping = asyncio.create_task(env._skip_while_awaited())
+            try:
+                yield env
+            finally:
+                skipping.cancel()
+                await asyncio.wait([skipping])

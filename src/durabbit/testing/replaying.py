@@ -1,0 +1,51 @@
+"""Checks recorded histories against today's code."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+import msgspec
+
+from durabbit.app import App
+from durabbit.errors import ConfigurationError, NotFound, suggest
+from durabbit.history import events as ev
+from durabbit.runtime.execution import Execution
+from durabbit.worker import settings
+from durabbit.worker.guard import Guard
+
+
+async def replay(app: App, history: Iterable[ev.Event] | str | os.PathLike[str]) -> None:
+    """Raise `NondeterminismError` unless the app's code does what the history says. No activity runs.
+
+    `history` is what `run.history()` gave, or the path of what `durabbit history --json` printed.
+    """
+    events = _read(Path(history)) if isinstance(history, str | os.PathLike) else list(history)
+    if not events or not isinstance(events[0], ev.RunStarted):
+        raise ConfigurationError("a history must begin with its run_started event")
+    starts = [index for index, event in enumerate(events) if isinstance(event, ev.RunStarted)]
+    with (guard := Guard(settings.STEP_TIMEOUT)):
+        for start, end in zip(starts, [*starts[1:], None], strict=True):
+            execution = _execution_of(app, events[start])
+            try:
+                await guard.drive(execution.instance.loop, execution.replay(events[start + 1 : end]))
+            finally:
+                guard.unload(execution.instance.loop)
+
+
+def _execution_of(app: App, started: ev.Event) -> Execution:
+    assert isinstance(started, ev.RunStarted)
+    name, known = started.workflow, app._catalog.workflows
+    if name not in known:
+        raise NotFound(f"app {app.name!r} has no workflow named {name!r}. {suggest(name, known)}")
+    return Execution(started, known[name]._program(app._catalog.max_payload))
+
+
+def _read(path: Path) -> list[ev.Event]:
+    try:
+        bodies = msgspec.json.decode(path.read_text(encoding="utf-8-sig"), type=list[msgspec.Raw])
+    except (OSError, UnicodeError, RecursionError, msgspec.MsgspecError) as error:
+        raise ConfigurationError(
+            f"{path} cannot be read as a history: {error}. "
+            "Save one, as UTF-8, with `durabbit history ID --json`."
+        ) from None
+    return [ev.decode(bytes(body)) for body in bodies]

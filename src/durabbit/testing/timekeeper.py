@@ -1,0 +1,86 @@
+"""Moves the test environment's clock from one due time to the next, letting the worker settle at each."""
+
+import asyncio
+import math
+import time
+from collections.abc import Callable
+
+from durabbit.backend.backend import Backend
+from durabbit.history import events as ev
+from durabbit.testing.clock import ManualClock
+from durabbit.worker.claims import Claim
+from durabbit.worker.settings import Settings
+from durabbit.worker.worker import Worker
+
+PATIENCE = 2.0
+"""The real seconds after which a running attempt counts as blocked, and time may pass it."""
+
+
+class Timekeeper:
+    def __init__(self, clock: ManualClock, backend: Backend, worker: Worker, settings: Settings) -> None:
+        self._clock = clock
+        self._backend = backend
+        self._worker = worker
+        self._routes = settings.run_routes, [*settings.run_routes, *settings.activity_routes]
+        self._lease = settings.lease
+        self._first_seen: dict[Claim, float] = {}
+        self._moving = asyncio.Lock()
+
+    async def advance(self, seconds: float) -> None:
+        async with self._moving:
+            end = ev.moment(self._clock.now() + seconds).timestamp()  # As exact as a timer's due time.
+            await self._settle()
+            while (due := await self._next_due()) <= end:
+                await self._go_to(due)
+            await self._go_to(end)
+
+    async def skip_once(self, is_wanted: Callable[[], bool]) -> bool:
+        """Go to the next due time, if that is still wanted once all has settled."""
+        async with self._moving:
+            await self._settle()
+            due = await self._next_due()
+            if skips := due < math.inf and is_wanted() and self._is_idle():
+                await self._go_to(due)
+            return skips
+
+    async def _go_to(self, moment: float) -> None:
+        self._clock.move_to(moment)
+        await self._settle()
+
+    async def _next_due(self) -> float:
+        store, (run_routes, task_routes), now = self._backend.store, self._routes, self._clock.now()
+        horizon = now + self._lease / 2
+        rows = [
+            *await store.due_runs(run_routes, horizon, 1),
+            *await store.due_tasks(task_routes, horizon, 1),
+        ]
+        times = [
+            *(row.due for row in rows),
+            await store.expire_tasks(self._backend.app),
+            self._clock.next_alarm,
+        ]
+        return min((each for each in times if each is not None and each > now), default=math.inf)
+
+    async def _settle(self) -> None:
+        while True:
+            await self._quiet()
+            if not await self._worker.sweeper.sweep() and self._is_idle():
+                await self._worker.prune()
+                return
+
+    async def _quiet(self) -> None:
+        spins = 0
+        while not self._is_idle():
+            spins += 1
+            await asyncio.sleep(0 if spins % 200 else 0.002)
+
+    def _is_idle(self) -> bool:
+        worker, now = self._worker, time.monotonic()
+        attempts = [claim for claim in worker.claims.held.values() if claim.stop]
+        self._first_seen = {claim: self._first_seen.get(claim, now) for claim in attempts}
+        return (
+            worker.intake.idle
+            and not (worker.runs.tasks or self._backend.outbox.senders or worker.admissions)
+            and len(worker.tasks.running) == len(attempts)
+            and all(now - since > PATIENCE for since in self._first_seen.values())
+        )
