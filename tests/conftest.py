@@ -1,0 +1,44 @@
+import pytest
+
+from tests.support import servers
+from tests.support.stacks import Ledger, Stack
+
+
+@pytest.fixture(scope="session")
+def shared_names():
+    with servers.shared_names() as names:
+        yield names
+
+
+@pytest.fixture
+async def embedded(tmp_path):
+    """The default: SQLite, and no broker."""
+    stack = Stack("test", f"sqlite:///{tmp_path}/durabbit.db", "embedded://", tmp_path)
+    yield stack
+    await stack.close()
+
+
+@pytest.fixture
+async def rabbitmq(shared_names, tmp_path):
+    """Production: PostgreSQL and RabbitMQ."""
+    name, store = shared_names
+    await servers.empty_tables(store)
+    stack = Stack(name, store, servers.broker_url(), tmp_path)
+    yield stack
+    await stack.close()
+
+
+@pytest.fixture(params=["embedded", "rabbitmq"])
+def stack(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def app(stack):
+    """An empty app on each stack. Define workflows on it, then use `app.worker()` and `app.connect()`."""
+    return stack.app()
+
+
+@pytest.fixture
+def ledger(tmp_path):
+    return Ledger(tmp_path / "ledger")
