@@ -4,6 +4,14 @@ from tests.support import servers
 from tests.support.stacks import Ledger, Stack
 
 
+@pytest.fixture(autouse=True)
+def no_hidden_faults(caplog):
+    """The sweeper makes up for a background task that fails, which would hide the fault from a test."""
+    yield
+    messages = [record.getMessage() for record in caplog.get_records("call")]
+    assert not [each for each in messages if "a background task failed" in each or "never retrieved" in each]
+
+
 @pytest.fixture(scope="session")
 def shared_names():
     with servers.shared_names() as names:

@@ -9,7 +9,6 @@ from urllib.parse import urlsplit
 import aio_pika
 import asyncpg
 import pytest
-
 from durabbit_adapters.amqp.topology import DEAD, Topology
 
 
@@ -51,7 +50,8 @@ async def empty_tables(url):
     await execute(
         url,
         """DO $$ DECLARE name text; BEGIN
-            FOR name IN SELECT tablename FROM pg_tables WHERE schemaname = 'durabbit' AND tablename <> 'meta' LOOP
+            FOR name IN SELECT tablename FROM pg_tables
+            WHERE schemaname = 'durabbit' AND tablename <> 'meta' LOOP
                 EXECUTE format('DELETE FROM durabbit.%I', name);
             END LOOP;
         END $$""",
