@@ -1,0 +1,5 @@
+import sys
+
+from durabbit.cli import main
+
+sys.exit(main())

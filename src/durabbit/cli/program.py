@@ -1,0 +1,42 @@
+"""Joins the commands, and turns whatever goes wrong into one line and an exit status."""
+
+from collections.abc import Sequence
+
+import typer
+
+from durabbit.cli import daemon, text
+from durabbit.cli.target import AppOption, BrokerOption, StoreOption, Target
+from durabbit.errors import Error
+
+program = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
+
+for topic in (daemon,):
+    program.add_typer(topic.commands)
+
+
+@program.callback(invoke_without_command=True)
+def _before_the_command(
+    context: typer.Context, app: AppOption = None, store: StoreOption = None, broker: BrokerOption = None
+) -> None:
+    """Durable, cancellable asyncio workflows on RabbitMQ and PostgreSQL."""
+    context.obj = Target(app, store, broker)
+    if context.invoked_subcommand is None:
+        typer.echo(context.get_help())
+        raise typer.Exit(2)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Returns 0, 1 for a failure, 2 for a command line that cannot be read, or 130 after Ctrl-C."""
+    try:
+        return typer.main.get_command(program).main(arguments, "durabbit", standalone_mode=False) or 0
+    except typer.TyperException as error:
+        return _fail(error.format_message(), error.exit_code)
+    except Error as error:
+        return _fail(str(error))
+    except Exception as error:
+        return _fail(text.unexpected(error))
+
+
+def _fail(message: str, status: int = 1) -> int:
+    text.tell(f"error: {text.without_passwords(message)}")
+    return status

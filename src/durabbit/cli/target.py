@@ -1,0 +1,100 @@
+"""The options that every command takes: which app, in which store, through which broker."""
+
+import importlib
+import inspect
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, Concatenate, TypeAlias
+
+import typer
+
+from durabbit.app import App
+from durabbit.cli import text
+from durabbit.errors import ConfigurationError, Error
+
+AppOption: TypeAlias = Annotated[
+    str | None,
+    typer.Option(
+        "--app",
+        "-A",
+        metavar="APP",
+        help="module:attr, a module with an `app`, or (but for a worker) the app's name. Or DURABBIT_APP.",
+    ),
+]
+StoreOption: TypeAlias = Annotated[
+    str | None, typer.Option("--store", metavar="URL", help="Or DURABBIT_STORE, or else the app's own.")
+]
+BrokerOption: TypeAlias = Annotated[
+    str | None, typer.Option("--broker", metavar="URL", help="Or DURABBIT_BROKER, or else the app's own.")
+]
+
+
+class _NoSuchCode(ConfigurationError):
+    """`-A` names no module with an app, so it may be an app's name."""
+
+
+@dataclass(frozen=True)
+class Target:
+    app: str | None
+    store: str | None
+    broker: str | None
+
+    @property
+    def _reference(self) -> str:
+        if reference := (self.app or os.environ.get("DURABBIT_APP", "")).strip():
+            return reference
+        raise ConfigurationError("no app is given. Pass -A module:app, or set DURABBIT_APP.")
+
+    def load(self) -> App:
+        """The app, with its code."""
+        module_name, colon, attribute = map(str.strip, self._reference.partition(":"))
+        if module_name.endswith(".py") or "/" in module_name or module_name[:1] in ("", "."):
+            raise ConfigurationError(
+                f"-A takes a module and not a path, so {self._reference!r} cannot be imported. "
+                "For shop/flows.py under the current directory, write -A shop.flows:app."
+            )
+        missing = ConfigurationError if colon else _NoSuchCode
+        if (module := _import(module_name)) is None:
+            raise missing(f"there is no module {module_name!r} in {os.getcwd()} or on Python's path")
+        attribute = attribute or "app"
+        if isinstance(app := getattr(module, attribute, None), App):
+            return app
+        others = [name for name, value in vars(module).items() if isinstance(value, App)]
+        hint = f" (try -A {module_name}:{others[0]})" if others else ""
+        raise missing(f"module {module_name!r} has no durabbit.App called {attribute!r}{hint}")
+
+
+def _import(name: str) -> object | None:
+    if sys.path[:1] != [os.getcwd()]:
+        sys.path.insert(0, os.getcwd())
+    try:
+        return importlib.import_module(name)
+    except Exception as error:
+        if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
+            return None
+        cause = str(error) if isinstance(error, Error) else text.unexpected(error)
+        raise ConfigurationError(f"module {name!r} cannot be imported: {cause}") from None
+
+
+def targeted(function: Callable[Concatenate[Target, ...], None]) -> Callable[..., None]:
+    """Give a command the three options, which reach it as its first argument."""
+
+    def command(
+        *,
+        context: typer.Context,
+        app: AppOption = None,
+        store: StoreOption = None,
+        broker: BrokerOption = None,
+        **own: object,
+    ) -> None:
+        before: Target = context.obj
+        function(Target(app or before.app, store or before.store, broker or before.broker), **own)
+
+    _, *own = inspect.signature(function).parameters.values()
+    *shared, _ = inspect.signature(command).parameters.values()
+    vars(command)["__signature__"] = inspect.Signature([*own, *shared])
+    command.__annotations__ = {each.name: each.annotation for each in (*own, *shared)}
+    command.__name__, command.__doc__ = function.__name__, function.__doc__
+    return command

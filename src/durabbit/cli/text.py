@@ -1,0 +1,37 @@
+"""Keeps users' text from acting on a terminal or passing for a line of ours."""
+
+import re
+import sys
+import traceback
+
+# Controls, line separators, overrides of the writing direction, and surrogates.
+_UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_PASSWORD = re.compile(r"(://[^\s:/@]*):\S*@")
+
+
+def escaped(text: str) -> str:
+    """One line, with each control character written as in a Python string."""
+    return _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def escaped_json(line: str) -> str:
+    """The same value, with the control characters that JSON allows in strings escaped too."""
+    return _UNSAFE.sub(lambda match: f"\\u{ord(match[0]):04x}", line)
+
+
+def without_passwords(text: str) -> str:
+    return _PASSWORD.sub(r"\1:***@", text)
+
+
+def unexpected(error: BaseException) -> str:
+    """What a traceback would say, in one line."""
+    frames = [each for each in traceback.extract_tb(error.__traceback__) if not each.filename.startswith("<")]
+    # A SyntaxError names its own place.
+    known = frames and not isinstance(error, SyntaxError)
+    place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if known else ""
+    return f"{type(error).__name__}: {error}{place}"
+
+
+def tell(message: str) -> None:
+    """A line for the person, on stderr, where a script's pipe does not get it."""
+    print(escaped(message), file=sys.stderr, flush=True)
