@@ -2,6 +2,7 @@
 
 from durabbit import testing
 from durabbit.app import App
+from durabbit.cancellation import CancelScope, as_token
 from durabbit.client.client import Client
 from durabbit.client.description import RunInfo
 from durabbit.client.run import Run
@@ -34,7 +35,8 @@ from durabbit.errors import (
     WorkflowTimedOut,
     WrongContext,
 )
-from durabbit.runtime.api import CancelScope, detached, now, patched, random, until, uuid, workflow_info
+from durabbit.ports.token_sources import register_adapter
+from durabbit.runtime.api import detached, now, patched, random, until, uuid, workflow_info
 from durabbit.telemetry.logs import logger
 from durabbit.tokens import CancellationToken
 from durabbit.values import CancelMode, IfClosed, IfRunning, OnError, OnParentClose, Status
@@ -83,12 +85,14 @@ __all__ = [
     "WorkflowTimedOut",
     "WrongContext",
     "activity_info",
+    "as_token",
     "detached",
     "get",
     "logger",
     "now",
     "patched",
     "random",
+    "register_adapter",
     "testing",
     "until",
     "uuid",

@@ -20,11 +20,8 @@ from durabbit.values import identifier, reason_text
 T = TypeVar("T")
 
 
-class CancelScope:
-    """A block that can be cancelled as a whole, with the tasks that were created in it.
-
-    With `detached=True`, the cancellation of the scopes, timeouts and task groups around it stays outside.
-    """
+class WorkflowScope:
+    """What `durabbit.CancelScope` is in a workflow."""
 
     def __init__(self, *, detached: bool = False) -> None:
         self._scope = Scope(detached=detached)

@@ -1,0 +1,1 @@
+"""The built-in sources of cancellation. Each function here is a `durabbit.ports.token_sources.Link`."""
