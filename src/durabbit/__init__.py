@@ -5,7 +5,9 @@ from durabbit.app import App
 from durabbit.cancellation import CancelScope, as_token
 from durabbit.client.client import Client
 from durabbit.client.description import RunInfo
+from durabbit.client.process import Process
 from durabbit.client.run import Run
+from durabbit.client.snapshots import Snapshot
 from durabbit.definitions.activity import Activity
 from durabbit.definitions.handles import ChildRun, get
 from durabbit.definitions.messages import Query, Signal, Update
@@ -15,6 +17,7 @@ from durabbit.errors import (
     ActivityFailed,
     AlreadyStarted,
     AttemptTimeout,
+    CommandRefused,
     ConfigurationError,
     Error,
     HandlerFailed,
@@ -23,6 +26,7 @@ from durabbit.errors import (
     NondeterminismError,
     NotFound,
     PayloadTooLarge,
+    ProcessExecutionError,
     RunClosed,
     RunFull,
     RunOpen,
@@ -35,11 +39,21 @@ from durabbit.errors import (
     WorkflowTimedOut,
     WrongContext,
 )
+from durabbit.patterns.machines.machine import Machine
 from durabbit.ports.token_sources import register_adapter
 from durabbit.runtime.api import detached, now, patched, random, until, uuid, workflow_info
 from durabbit.telemetry.logs import logger
 from durabbit.tokens import CancellationToken
-from durabbit.values import CancelMode, IfClosed, IfRunning, OnError, OnParentClose, Status
+from durabbit.values import (
+    CancellationTokenHandling,
+    CancelMode,
+    IfClosed,
+    IfRunning,
+    OnError,
+    OnParentClose,
+    ProcessStatus,
+    Status,
+)
 from durabbit.worker.activity_info import activity_info
 
 __all__ = [
@@ -51,8 +65,10 @@ __all__ = [
     "CancelMode",
     "CancelScope",
     "CancellationToken",
+    "CancellationTokenHandling",
     "ChildRun",
     "Client",
+    "CommandRefused",
     "ConfigurationError",
     "Error",
     "HandlerFailed",
@@ -60,11 +76,15 @@ __all__ = [
     "IfClosed",
     "IfRunning",
     "InvalidPayload",
+    "Machine",
     "NondeterminismError",
     "NotFound",
     "OnError",
     "OnParentClose",
     "PayloadTooLarge",
+    "Process",
+    "ProcessExecutionError",
+    "ProcessStatus",
     "Query",
     "RetryAfter",
     "Run",
@@ -73,6 +93,7 @@ __all__ = [
     "RunInfo",
     "RunOpen",
     "Signal",
+    "Snapshot",
     "Status",
     "Unavailable",
     "Update",

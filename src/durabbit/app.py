@@ -15,14 +15,25 @@ from durabbit.definitions.catalog import Catalog
 from durabbit.definitions.options import (
     ActivityOptions,
     ActivitySettings,
+    RunOptions,
     WorkflowOptions,
     WorkflowSettings,
     declared,
 )
 from durabbit.definitions.workflow import Workflow
 from durabbit.errors import ConfigurationError
+from durabbit.patterns.machines.machine import Machine
 from durabbit.ports import registry
-from durabbit.values import Duration, broker_name, count, seconds
+from durabbit.values import (
+    CancellationTokenHandling,
+    Duration,
+    TokenHandling,
+    broker_name,
+    count,
+    identifier,
+    seconds,
+    token_handling_of,
+)
 from durabbit.worker.settings import Settings
 from durabbit.worker.worker import Worker
 
@@ -56,12 +67,15 @@ class App:
         broker: str | None = None,
         max_payload: int = 2 * 2**20,
         retention: Duration | None = None,
+        token_handling: TokenHandling = CancellationTokenHandling.IGNORE,
     ) -> None:
         self.name = broker_name(name, "an app's name")
         self._store = store
         self._broker = broker
         kept_for = None if retention is None else seconds(retention, "retention", zero=True)
-        self._catalog = Catalog(self.name, count(max_payload, "max_payload"), kept_for)
+        self._catalog = Catalog(
+            self.name, count(max_payload, "max_payload"), kept_for, token_handling_of(token_handling)
+        )
 
     def __repr__(self) -> str:
         return f"<App {self.name!r}>"
@@ -103,6 +117,45 @@ class App:
             return workflow
 
         return declare if function is None else declare(function)
+
+    @overload
+    def machine(
+        self,
+        name: str,
+        *,
+        data: type[R],
+        token_handling: TokenHandling | None = None,
+        **options: Unpack[RunOptions],
+    ) -> Machine[R]: ...
+    @overload
+    def machine(
+        self,
+        name: str,
+        *,
+        data: object = Any,
+        token_handling: TokenHandling | None = None,
+        **options: Unpack[RunOptions],
+    ) -> Machine[Any]: ...
+
+    def machine(
+        self, name: str, *, data: object = Any, token_handling: TokenHandling | None = None, **options: Any
+    ) -> Machine[Any]:
+        """Declare a state machine whose processes hold data of this type. It takes a workflow's options."""
+        # IGNORE is also what an app has if it says nothing, so it leaves the choice to an app that includes
+        # it.
+        handling = (
+            self._catalog.token_handling or None
+            if token_handling is None
+            else token_handling_of(token_handling)
+        )
+        settings = declared(WorkflowSettings(name=identifier(name, "a machine's name")), options)
+        machine: Machine[Any] = Machine(settings, data, handling, self._activity_of)
+        self._catalog.add(machine)
+        return machine
+
+    def _activity_of(self, function: Callable[..., Any]) -> Activity[..., Any]:
+        known = self._catalog.activities.get(_name(function))
+        return known if known and known._function is function else self.activity(function)
 
     def lifespan(self, function: LifespanT) -> LifespanT:
         """Declare an async generator that each worker runs once. It yields a resource, or a tuple of them."""

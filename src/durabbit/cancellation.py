@@ -29,8 +29,8 @@ def as_token(source: object) -> CancellationToken:
 class CancelScope:
     """A block that can be cancelled as a whole. It absorbs its own cancellation at its exit, and no other.
 
-    In a workflow it takes in the tasks that were created in it, and stays cancelled. With `detached=True`, the
-    cancellation of the scopes, timeouts and task groups around it stays outside.
+    In a workflow it takes in the tasks that were created in it, and stays cancelled. With `detached=True`,
+    the cancellation of the scopes, timeouts and task groups around it stays outside.
 
     In ordinary asyncio code, `source` is a token or anything with an adapter. When it fires, the task in the
     block gets `asyncio.CancelledError` once, as with `asyncio.timeout`.

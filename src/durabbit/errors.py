@@ -45,6 +45,22 @@ class UpdateRejected(Error):
     """The update's validator refused it. The run is unchanged."""
 
 
+class CommandRefused(Error):
+    """A process does not take this command, from this actor, with this payload. It is unchanged."""
+
+
+class ProcessClosed(CommandRefused, RunClosed):
+    pass
+
+
+class ProcessExecutionError(Error):
+    """A machine's pass failed or was cancelled. `__cause__` says how."""
+
+    def __init__(self, message: str, status: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
 class WrongContext(Error, RuntimeError):
     """A call that belongs in a workflow, or in an activity, was made elsewhere."""
 
@@ -83,6 +99,8 @@ class RemoteError(Error):
 
 class ActivityFailed(RemoteError):
     """An activity has given up."""
+
+    _answer: Any = None
 
     def __init__(self, activity: str, attempts: int, error_type: str, message: str, traceback: str) -> None:
         tries = "1 attempt" if attempts == 1 else f"{attempts} attempts"

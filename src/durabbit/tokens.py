@@ -6,7 +6,8 @@ from collections.abc import Callable
 
 
 class CancellationToken:
-    # It takes no lock, so that a signal handler may fire it. Each step below is atomic, and their order matters.
+    # It takes no lock, so that a signal handler may fire it. Each step below is atomic, and their order
+    # matters.
 
     def __init__(self) -> None:
         self._fired: dict[None, str | None] = {}
@@ -44,7 +45,10 @@ class CancellationToken:
                 forget()
 
     def _on_cancel(self, callback: Callable[[], object]) -> Callable[[], object]:
-        """Call back once, in the thread that fires, or now if one has. Returns a function that undoes this."""
+        """Call back once, in the thread that fires, or now if one has.
+
+        Returns a function that undoes this.
+        """
         self._callbacks[key := object()] = callback
         if self._fired:
             self._call(key)

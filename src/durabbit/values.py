@@ -3,8 +3,8 @@
 import math
 import re
 from datetime import timedelta
-from enum import StrEnum
-from typing import TypeAlias, TypeVar
+from enum import IntEnum, StrEnum
+from typing import Literal, TypeAlias, TypeVar
 
 from durabbit.errors import ConfigurationError
 
@@ -60,6 +60,32 @@ class OnParentClose(StrEnum):
     ABANDON = "abandon"
 
 
+class ProcessStatus(StrEnum):
+    RUNNING = "running"
+    IDLE = "idle"
+    FINALIZED = "finalized"
+    ERROR = "error"
+    TERMINATED = "terminated"
+    CANCELLED = "cancelled"
+
+
+class CancellationTokenHandling(IntEnum):
+    """What a machine's checkpoint does about a token that has fired."""
+
+    IGNORE = 0
+    THROW = 1
+
+
+TokenHandling: TypeAlias = CancellationTokenHandling | Literal["ignore", "throw", 0, 1]
+
+
+def token_handling_of(value: object) -> CancellationTokenHandling:
+    for each in CancellationTokenHandling:
+        if str(value).strip().upper() in (each.name, str(each.value)):
+            return each
+    raise ConfigurationError(f"token_handling must be IGNORE (0) or THROW (1), not {value!r}")
+
+
 def choice(kind: type[ChoiceT], value: object, what: str) -> ChoiceT:
     try:
         return kind(re.sub(r"[ -]", "_", str(value).strip().lower()))
@@ -77,6 +103,14 @@ def seconds(value: object, what: str, *, zero: bool = False) -> float:
         least = "zero or more" if zero else "more than zero"
         raise ConfigurationError(f"{what} must be {least} and under 1,000 years, not {value!r} seconds")
     return float(value)
+
+
+def duration_text(seconds: float) -> str:
+    """In the largest unit that says it exactly."""
+    for unit, size in (("d", 86400), ("h", 3600), ("min", 60)):
+        if seconds and seconds % size == 0:
+            return f"{seconds / size:.0f} {unit}"
+    return f"{seconds:.15g} s"
 
 
 def count(value: object, what: str, *, least: int = 1) -> int:

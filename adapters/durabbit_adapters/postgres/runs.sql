@@ -79,15 +79,15 @@ CASE WHEN r.holder IS NULL AND r.stall IS NULL THEN least(r.due, post.due) ELSE 
 
 -- name: post
 WITH asked AS (
-    SELECT * FROM unnest($1::text[], $2::bytea[], $3::float8[], $4::text[], $5::bool[])
-        WITH ORDINALITY AS asked(run_id, body, due, key, bounded, n)
+    SELECT * FROM unnest($1::text[], $2::bytea[], $3::float8[], $4::text[], $5::bool[], $6::bytea[])
+        WITH ORDINALITY AS asked(run_id, body, due, key, bounded, reply, n)
 ), open AS (
     SELECT run_id, posted < room AS has_room FROM durabbit.runs
     WHERE run_id = ANY($1) AND outcome IS NULL ORDER BY run_id FOR NO KEY UPDATE
 ), post AS (
     SELECT asked.* FROM asked JOIN open USING (run_id) WHERE has_room OR NOT bounded
 ), keyed AS (
-    INSERT INTO durabbit.keys (run_id, key) SELECT run_id, key FROM post WHERE key IS NOT NULL
+    INSERT INTO durabbit.keys (run_id, key, reply) SELECT run_id, key, reply FROM post WHERE key IS NOT NULL
     ON CONFLICT DO NOTHING RETURNING run_id
 ), moved AS (
     UPDATE durabbit.runs r SET

@@ -81,8 +81,8 @@ class PostgresStore:
         return [Task(*row) for row in await self._fetch("tasks", run_id)]
 
     async def post(self, posts: Sequence[Post]) -> list[str]:
-        rows = [(post.run_id, post.body, post.due, post.key, post.bounded) for post in posts]
-        return [row[0] for row in await self._fetch("post", *_columns(5, rows))]
+        rows = [(post.run_id, post.body, post.due, post.key, post.bounded, post.reply) for post in posts]
+        return [row[0] for row in await self._fetch("post", *_columns(6, rows))]
 
     async def reply(self, run_id: str, key: str) -> bytes | None:
         return next((row[0] for row in await self._fetch("reply", run_id, key)), None)

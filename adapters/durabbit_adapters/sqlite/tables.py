@@ -145,7 +145,7 @@ class Tables(ABC):
             return "full"
         self._enter(post.run_id, post.body, post.due, post.bounded)
         if post.key:
-            self._query("add_key", run_id=post.run_id, key=post.key, reply=None)
+            self._query("add_key", run_id=post.run_id, key=post.key, reply=post.reply)
         return "posted"
 
     def _enter(self, run_id: str, body: bytes, due: float | None = None, bounded: bool | None = None) -> bool:

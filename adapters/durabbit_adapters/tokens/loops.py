@@ -18,7 +18,9 @@ def link_event(event: asyncio.Event, token: CancellationToken) -> Unlink:
         token.cancel()
         return lambda: None
     if (loop := asyncio._get_running_loop()) is None:
-        raise WrongContext("an asyncio.Event can be linked only on its loop. In a thread, use a threading.Event.")
+        raise WrongContext(
+            "an asyncio.Event can be linked only on its loop. In a thread, use a threading.Event."
+        )
 
     async def watch() -> None:
         await event.wait()

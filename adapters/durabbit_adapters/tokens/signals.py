@@ -28,7 +28,8 @@ class _Handler:
             self._step_down()
 
     def _step_down(self) -> None:
-        if signal.getsignal(self._number) is self:
+        current: object = signal.getsignal(self._number)
+        if current is self:
             signal.signal(self._number, signal.SIG_DFL if self._earlier is None else self._earlier)
 
 

@@ -35,7 +35,7 @@ class _Poller:
         while True:
             time.sleep(_POLL_SECONDS)
             for key, (event, token) in self._links.copy().items():
-                if event.is_set() and self._links.pop(key, None):
+                if event.is_set() and self._links.pop(key, None) is not None:
                     token.cancel()
             with self._starting:
                 if not self._links:

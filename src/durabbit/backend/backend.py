@@ -74,7 +74,7 @@ class Backend:
             stack.push_async_callback(self.outbox.senders.cancel)
             stack.push_async_callback(self.outbox.senders.drain, _FLUSH_SECONDS)
             stack.push_async_callback(self.background.cancel)
-            self.background.spawn(self._keep_time())
+            self.background.keep_running(self._keep_time)
             yield
 
     @property

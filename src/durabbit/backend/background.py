@@ -2,11 +2,13 @@
 
 import asyncio
 import contextlib
-from collections.abc import Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from contextvars import Context
 from typing import Any
 
 from durabbit.telemetry.logs import log
+
+RESTART_SECONDS = 1.0
 
 
 class Background:
@@ -21,6 +23,19 @@ class Background:
         task = asyncio.Task(coroutine, loop=asyncio.get_running_loop(), context=Context())
         self._tasks.add(task)
         task.add_done_callback(self._forget)
+
+    def keep_running(self, duty: Callable[[], Awaitable[None]]) -> None:
+        """For a loop that nothing else would make up for: it is started again after an error."""
+
+        async def supervise() -> None:
+            while True:
+                try:
+                    return await duty()
+                except Exception:
+                    log.exception("a background task failed, and is started again")
+                await asyncio.sleep(RESTART_SECONDS)
+
+        self.spawn(supervise())
 
     async def drain(self, timeout: float) -> None:
         with contextlib.suppress(TimeoutError):

@@ -47,6 +47,8 @@ class Tell(_Hint, tag="cancel"):
     task_id: str
     reason: str | None = None
     trace: Carrier | None = None
+    token_only: bool = False
+    """Whether it is only the token of a machine's pass that has fired."""
 
 
 class Closed(_Hint, tag="closed"):

@@ -1,6 +1,6 @@
 """Takes a closed run up again from an earlier point, as a new run under its id."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import datetime
 
 from msgspec import structs
@@ -8,10 +8,14 @@ from msgspec import structs
 from durabbit.backend import steering
 from durabbit.backend.backend import Backend
 from durabbit.backend.launching import new_run_id
-from durabbit.errors import AlreadyStarted, ConfigurationError, RunOpen, suggest
+from durabbit.errors import AlreadyStarted, ConfigurationError, Error, RunOpen, suggest
 from durabbit.history import events as ev
 from durabbit.history import limits
+from durabbit.history.failures import Failure
+from durabbit.history.outcomes import result_of
 from durabbit.ports.store import NewRun, Run
+
+_NAMED_CALLS = (ev.ActivityScheduled, ev.ChildScheduled)
 
 
 async def reset(backend: Backend, run: Run, to: int | str | None, reason: str | None) -> str:
@@ -19,9 +23,15 @@ async def reset(backend: Backend, run: Run, to: int | str | None, reason: str | 
         raise RunOpen(f"run {run.id!r} is {run.status}. Only a closed run can be reset: terminate it first.")
     latest = await steering.locate(backend, run.id, None)
     events, now = await steering.history(backend, run), backend.now()
-    kept, again, signals = _split(events, _point(events, to))
+    kept, again = _split(events, _point(events, to))
     run_id = new_run_id(now)
     marker = ev.RunReset(at=now, run_id=run_id, source=run.run_id, reason=reason)
+    # The marker precedes all new work, which takes its ids from it.
+    if any(isinstance(event, ev.RunEntered) for event in kept):
+        # Timers and arrivals are fed in the order of their times, so an overdue timer would overtake `now`.
+        again.insert(0, structs.replace(marker, at=kept[0].at))
+    else:
+        kept.append(structs.replace(marker, seen=now))
     new = NewRun(
         run_id=run_id,
         app=backend.app,
@@ -33,7 +43,7 @@ async def reset(backend: Backend, run: Run, to: int | str | None, reason: str | 
         due=backend.after_grace(),
         room=limits.MAX_UNRECEIVED_SIGNALS,
         labels=run.labels,
-        inbox=[(ev.encode(event), None) for event in (*again, marker, *signals)],
+        inbox=[(ev.encode(event), None) for event in again],
     )
     if latest.outcome is None or not await backend.start(new):
         raise AlreadyStarted(f"run {run.id!r} cannot be reset, since a newer run with its id is open")
@@ -45,7 +55,7 @@ def _point(events: Sequence[ev.Event], to: int | str | None) -> int:
     """The position of the first event that is dropped."""
     last = len(events) - 1
     if isinstance(to, str):
-        calls = {event.name: index for index, event in enumerate(events) if isinstance(event, ev.Call)}
+        calls = {event.name: index for index, event in enumerate(events) if isinstance(event, _NAMED_CALLS)}
         if to.strip() not in calls:
             raise ConfigurationError(f"the history has no call of {to!r}. {suggest(to, calls)}")
         return calls[to.strip()]
@@ -55,29 +65,49 @@ def _point(events: Sequence[ev.Event], to: int | str | None) -> int:
         return max(to, 1)
     causes = [index for index, event in enumerate(events) if isinstance(event, ev.CancelRequested)]
     if isinstance(ending := events[-1], ev.RunFailed):
-        failed = [
-            index
-            for index, event in enumerate(events)
-            if isinstance(event, ev.ActivityFailed)
-            and (event.failure.type == ending.failure.type or event.failure.type in ending.failure.traceback)
-        ]
-        causes.extend(failed[-1:])
+        told = f"{_summary(ending.failure)}\n{ending.failure.traceback}"
+        causes.extend([index for index, error in _errors(events) if error in told][-1:])
     return min(causes, default=last)
 
 
-def _split(events: Sequence[ev.Event], point: int) -> tuple[list[ev.Event], list[ev.Event], list[ev.Event]]:
-    """The events to keep, the inputs to feed again since their commands are dropped, and later signals."""
+def _errors(events: Sequence[ev.Event]) -> Iterator[tuple[int, str]]:
+    """The position of each call's failure, and a line by which a traceback that holds it shows that."""
+    ids = {event.number: event.id for event in events if isinstance(event, ev.ChildScheduled)}
+    for index, event in enumerate(events):
+        if isinstance(event, ev.ActivityFailed):
+            yield index, _summary(event.failure)
+        elif isinstance(event, ev.ChildClosed) and event.number in ids:
+            try:
+                result_of(ids[event.number], event.outcome)
+            except Error as error:
+                yield index, str(error).partition("\n")[0]
+
+
+def _summary(failure: Failure) -> str:
+    return f"{failure.type}: {failure.message}".partition("\n")[0].rstrip(": ")
+
+
+def _split(events: Sequence[ev.Event], point: int) -> tuple[list[ev.Event], list[ev.Event]]:
+    """The events to keep, and those to feed again: inputs whose commands are dropped, and later messages."""
     fed = [index for index, event in enumerate(events) if isinstance(event, ev.Input) and event.seen]
     cut = max((index for index in fed if index <= point), default=1)
-    again = [event for event in events[cut:point] if isinstance(event, _FED_AGAIN)]
-    signals = [event for event in events[point:] if isinstance(event, ev.SignalReceived)]
-    return list(events[:cut]), [*map(_unseen, again)], [*map(_unseen, signals)]
+    # A timer is not among them, since it is overdue and fires by itself.
+    again = [
+        event
+        for event in events[cut:point]
+        if _is_message(event) or isinstance(event, ev.Reply | ev.CancelRequested)
+    ]
+    return list(events[:cut]), [_unseen(event) for event in (*again, *filter(_is_message, events[point:]))]
 
 
-_FED_AGAIN = (ev.Reply, ev.SignalReceived, ev.TimerFired, ev.CancelRequested)
+def _is_message(event: ev.Event) -> bool:
+    """The sender of an update that the run never saw was told that it came too late."""
+    return isinstance(event, ev.SignalReceived) or (
+        isinstance(event, ev.UpdateRequested) and bool(event.seen)
+    )
 
 
-def _unseen(event: ev.Input) -> ev.Event:
+def _unseen(event: ev.Event) -> ev.Event:
     return structs.replace(event, seen=None)
 
 

@@ -1,15 +1,17 @@
 """Changes to a run from outside its code. Each is committed first, and only then told to anyone."""
 
+import msgspec
 from msgspec import Raw
 
 from durabbit.backend import tickets
 from durabbit.backend.backend import Backend
-from durabbit.backend.messages import Work
+from durabbit.backend.messages import Tell, Work
 from durabbit.errors import NotFound, RunClosed, RunFull
 from durabbit.history import events as ev
 from durabbit.history import limits
 from durabbit.ports.store import NewTask, Post, Run
 from durabbit.telemetry import names, spans
+from durabbit.values import Status
 
 
 async def locate(backend: Backend, id: str, run_id: str | None) -> Run:
@@ -33,10 +35,12 @@ async def history(backend: Backend, run: Run, *, earlier: bool = False) -> list[
     return [ev.decode(body) for body in bodies]
 
 
-async def post(backend: Backend, run: Run, event: ev.Event, key: str | None = None) -> bool:
+async def post(
+    backend: Backend, run: Run, event: ev.Event, key: str | None = None, reply: bytes | None = None
+) -> bool:
     """False if the run has had a post with this key."""
     bounded = isinstance(event, ev.SignalReceived | ev.UpdateRequested)
-    match await backend.post(Post(run.run_id, ev.encode(event), backend.after_grace(), key, bounded)):
+    match await backend.post(Post(run.run_id, ev.encode(event), backend.after_grace(), key, bounded, reply)):
         case "posted":
             backend.wake(run.run_id, run.route, getattr(event, "trace", None))
             return True
@@ -66,7 +70,32 @@ async def signal(
         spans.end(span)
 
 
+async def fire_token(
+    backend: Backend, run: Run, signal: str, token: ev.PassToken, parent: ev.Carrier | None
+) -> None:
+    """Tell a process, and those of its running activities that have the token. Later ones ask the store."""
+    span = spans.begin("fire token", parent, {names.ID: run.id, names.REASON: token.reason})
+    spans.end(span)
+    value, trace = ev.encode(token), spans.carrier_of(span)
+    event = ev.SignalReceived(at=backend.now(), name=signal, value=Raw(value), trace=trace)
+    await post(backend, run, event, _token_key(token), value)
+    for task in await backend.store.tasks(run.run_id):
+        if task.holder and (held := tickets.read_ticket(task.body).pass_token) and held.key == token.key:
+            backend.outbox.send(task.holder, Tell(task.id, token.reason, trace, token_only=True), trace)
+
+
+async def token_now(backend: Backend, run_id: str, token: ev.PassToken) -> ev.PassToken:
+    stored = None if token.fired else await backend.store.reply(run_id, _token_key(token))
+    return msgspec.json.decode(stored, type=ev.PassToken) if stored else token
+
+
+def _token_key(token: ev.PassToken) -> str:
+    return f"token/{token.key}"
+
+
 async def cancel(backend: Backend, run: Run, reason: str | None, parent: ev.Carrier | None) -> None:
+    if run.cancel is not None and run.status == Status.PAUSED:  # The store ends a pause only for the first.
+        await _set_paused(backend, run, False)
     if run.outcome is not None or run.cancel is not None:
         return
     span = spans.begin(f"cancel {run.workflow}", parent, {names.ID: run.id, names.REASON: reason})
@@ -82,7 +111,15 @@ async def cancel(backend: Backend, run: Run, reason: str | None, parent: ev.Carr
 
 async def terminate(backend: Backend, run: Run, reason: str | None, parent: ev.Carrier | None) -> None:
     span = spans.begin(f"terminate {run.workflow}", parent, {names.ID: run.id, names.REASON: reason})
-    event, trace = ev.RunTerminated(at=backend.now(), reason=reason), spans.carrier_of(span)
+    event = ev.RunTerminated(at=backend.now(), reason=reason)
+    try:
+        await close(backend, run, event, reason or "terminated", spans.carrier_of(span))
+    finally:
+        spans.end(span)
+
+
+async def close(backend: Backend, run: Run, event: ev.Outcome, reason: str, trace: ev.Carrier | None) -> None:
+    """Close a run without its code. Its running activities are told the reason."""
     ticket = tickets.Ticket(
         version=tickets.VERSION, id=run.id, home=run.route, issued=backend.clock.now(), job=tickets.WindUp()
     )
@@ -93,23 +130,26 @@ async def terminate(backend: Backend, run: Run, reason: str | None, parent: ev.C
         due=backend.after_grace(),
         errand=True,
     )
-    try:
-        changed = await backend.store.terminate(run.run_id, event.status, outcome := ev.encode(event), errand)
-    finally:
-        spans.end(span)
-    if changed:
-        backend.tell_cancelled(changed, None, reason or "terminated", trace)
+    if changed := await backend.store.terminate(
+        run.run_id, event.status, outcome := ev.encode(event), errand
+    ):
+        backend.tell_cancelled(changed, None, reason, trace)
         backend.tell_closed(changed, run.run_id, outcome)
         backend.dispatch(Work(errand.id, run.route), trace)
 
 
 async def set_paused(backend: Backend, run: Run, paused: bool) -> None:
+    changed = await _set_paused(backend, run, paused)
+    if not changed and (await locate(backend, run.id, run.run_id)).outcome is not None:
+        raise RunClosed(f"run {run.id!r} has ended, so it cannot be {'paused' if paused else 'resumed'}")
+
+
+async def _set_paused(backend: Backend, run: Run, paused: bool) -> bool:
     event = (ev.RunPaused if paused else ev.RunResumed)(at=backend.now())
-    if not await backend.store.set_paused(run.run_id, paused, ev.encode(event)):
-        if (await locate(backend, run.id, run.run_id)).outcome is not None:
-            raise RunClosed(f"run {run.id!r} has ended, so it cannot be {'paused' if paused else 'resumed'}")
-    elif not paused:
+    changed = await backend.store.set_paused(run.run_id, paused, ev.encode(event))
+    if changed and not paused:
         backend.wake(run.run_id, run.route)
         for task in await backend.store.tasks(run.run_id):
             if task.holder is None:
                 backend.outbox.publish(Work(task.id, task.route))
+    return changed

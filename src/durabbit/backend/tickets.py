@@ -33,6 +33,14 @@ class Ticket(Struct, kw_only=True, omit_defaults=True):
     job: Job
     trace: ev.Carrier | None = None
 
+    @property
+    def occasion(self) -> ev.Occasion | None:
+        return self.job.occasion if isinstance(self.job, ev.ActivityScheduled) else None
+
+    @property
+    def pass_token(self) -> ev.PassToken | None:
+        return occasion.token if (occasion := self.occasion) else None
+
 
 class Progress(Struct, omit_defaults=True):
     """How far a task's attempts have come."""

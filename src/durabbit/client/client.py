@@ -2,12 +2,16 @@
 
 import uuid
 from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any, ParamSpec, TypeVar, overload
+
+from msgspec import Raw
 
 from durabbit.backend import launching, routes, steering
 from durabbit.backend.backend import Backend
 from durabbit.client import description
 from durabbit.client.description import RunInfo
+from durabbit.client.process import LinkedToken, Process
 from durabbit.client.run import Run
 from durabbit.client.waiting import Waiting
 from durabbit.definitions import options
@@ -17,6 +21,7 @@ from durabbit.definitions.workflow import Workflow
 from durabbit.errors import ConfigurationError, NotFound, suggest
 from durabbit.history import events as ev
 from durabbit.history.payloads import Codec
+from durabbit.patterns.machines.machine import Machine
 from durabbit.telemetry import spans
 from durabbit.values import Status, choice, identifier
 
@@ -39,6 +44,8 @@ class Client:
         self._backend = backend
         self._waiting = Waiting(backend)
 
+    @overload
+    async def start(self, workflow: Machine[R], data: R = ..., /) -> Process[R]: ...
     @overload
     async def start(self, workflow: Workflow[P, R], /, *args: P.args, **kwargs: P.kwargs) -> Run[R]: ...
     @overload
@@ -72,13 +79,15 @@ class Client:
     @overload
     def get(self, id: str) -> Run[Any]: ...
     @overload
+    def get(self, id: str, workflow: Machine[R]) -> Process[R]: ...
+    @overload
     def get(self, id: str, workflow: Workflow[..., R]) -> Run[R]: ...
 
     def get(self, id: str, workflow: Workflow[..., Any] | None = None) -> Run[Any]:
         """A handle on the latest run with this id. With the workflow, its result is typed."""
-        return self._handle(
-            identifier(id, "a run's id"), workflow._signature.result if workflow else _UNTYPED
-        )
+        if workflow is not None and not isinstance(workflow, Workflow):
+            raise ConfigurationError(f"expected a function under @app.workflow, or nothing, not {workflow!r}")
+        return self._handle(identifier(id, "a run's id"), workflow)
 
     async def workflow(self, name: str) -> Workflow[..., Any]:
         """A workflow by its name, to give it options. Its code need not be in this app."""
@@ -143,11 +152,38 @@ class Client:
         return wish
 
     async def _start(self, workflow: Workflow[..., Any], wish: launching.Start) -> Run[Any]:
+        if isinstance(workflow, Machine) and workflow._first_token is not None:
+            return await self._start_with_token(workflow, wish)
         await launching.start(self._backend, wish, spans.current())
-        run_id = (wish.joined or wish.started).run_id
-        return self._handle(wish.started.id, workflow._signature.result, run_id, wish.joined is None)
+        return self._handle(
+            wish.started.id, workflow, (wish.joined or wish.started).run_id, wish.joined is None
+        )
+
+    async def _start_with_token(self, machine: Machine[Any], wish: launching.Start) -> Process[Any]:
+        started = wish.started
+        linked = LinkedToken(machine._first_token, started.run_id)
+        with ExitStack() as unless_started:
+            unless_started.callback(linked.unlink)
+            started.kwargs = {"token": Raw(ev.encode(linked.as_it_is()))}
+            await launching.start(self._backend, wish, spans.current())
+            process = self._process(started.id, machine, wish.joined is None)
+            if process.created:
+                unless_started.pop_all()
+                self._backend.background.spawn(process._relay_to_first_pass(linked, started.run_id))
+        return process
 
     def _handle(
-        self, id: str, result: Codec[Any], run_id: str | None = None, created: bool = False
+        self, id: str, workflow: Workflow[..., Any] | None, run_id: str | None = None, created: bool = False
     ) -> Run[Any]:
+        if isinstance(workflow, Machine):
+            return self._process(id, workflow, created)
+        result = workflow._signature.result if workflow else _UNTYPED
         return Run(self._backend, self._waiting, self._catalog.max_payload, id, result, run_id, created)
+
+    def _process(self, id: str, machine: Machine[R] | None, created: bool = False) -> Process[R]:
+        result = machine._signature.result if machine else _UNTYPED
+        process: Process[R] = Process(
+            self._backend, self._waiting, self._catalog.max_payload, id, result, None, created
+        )
+        process._machine = machine
+        return process

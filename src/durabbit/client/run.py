@@ -8,18 +8,18 @@ from typing import Any, Generic, TypeVar, overload
 import msgspec
 from msgspec import Raw
 
-from durabbit.backend import resetting, steering
+from durabbit.backend import families, resetting, steering
 from durabbit.backend.backend import Backend
 from durabbit.backend.messages import Answer, Ask
 from durabbit.client import description
 from durabbit.client.description import RunInfo
 from durabbit.client.waiting import POLL_SECONDS, Waiting
 from durabbit.definitions.messages import Query, Signal, Update, as_query, as_signal, as_update
-from durabbit.errors import ConfigurationError, HandlerFailed, NotFound, RunClosed, RunOpen, Unavailable
+from durabbit.errors import HandlerFailed, NotFound, RunClosed, RunOpen, Unavailable
 from durabbit.history import events as ev
 from durabbit.history.outcomes import refusal_of, result_of
 from durabbit.history.payloads import Codec
-from durabbit.ports import store
+from durabbit.ports import store, token_sources
 from durabbit.telemetry import names, spans
 from durabbit.tokens import CancellationToken
 from durabbit.values import Duration, identifier, reason_text, seconds
@@ -62,15 +62,17 @@ class Run(Generic[R]):
 
     # Reading
 
-    async def result(self, cancel_on: CancellationToken | None = None) -> R:
+    async def result(self, cancel_on: object = None) -> R:
         """Wait for the run to close. Cancelling this wait leaves the run alone; `cancel_on` cancels it."""
-        if cancel_on is not None and not isinstance(cancel_on, CancellationToken):
-            raise ConfigurationError(f"cancel_on takes a CancellationToken, not {type(cancel_on).__name__}")
-        run_id = self._run_id or (await self._locate()).run_id
-        with self._waiting.outcomes.expecting(run_id) as outcome:
+        with contextlib.ExitStack() as stack:
+            token = CancellationToken()
+            if cancel_on is not None:
+                stack.callback(token_sources.link(cancel_on, token))
+            run_id = self._run_id or (await self._locate()).run_id
+            outcome = stack.enter_context(self._waiting.outcomes.expecting(run_id))
             await self._waiting.watch(run_id)
             if cancel_on is not None:
-                await self._cancel_when(cancel_on, outcome, run_id)
+                await self._cancel_when(token, outcome, run_id)
             return self._decode(await outcome)
 
     def _decode(self, outcome: bytes | None) -> R:
@@ -85,9 +87,9 @@ class Run(Generic[R]):
             await asyncio.wait([fired, outcome], return_when=asyncio.FIRST_COMPLETED)
         finally:
             fired.cancel()
-        if not outcome.done():
-            run = await steering.locate(self._backend, self.id, run_id)
-            await steering.cancel(self._backend, run, reason_text(token.reason), spans.current())
+            if token.cancelled and not outcome.done():  # Also if the source has cancelled this very task.
+                run = await steering.locate(self._backend, self.id, run_id)
+                await steering.cancel(self._backend, run, reason_text(token.reason), spans.current())
 
     async def describe(self) -> RunInfo:
         return await description.describe(self._backend, await self._locate())
@@ -117,7 +119,8 @@ class Run(Generic[R]):
         """Take a closed run up again, as a new run with its id, and move this handle to that one.
 
         `to` is a position in the history, or the name of an activity or child, for its last call. The default
-        is what ended the run: its failed activity, its cancellation, or else its last step.
+        is what ended the run: its failed activity or child, its cancellation, or else its last step.
+        Signals and accepted updates from after that point arrive again.
         """
         run_id = await resetting.reset(self._backend, await self._locate(), to, reason_text(reason))
         self._run_id = self._run_id and run_id
@@ -127,7 +130,7 @@ class Run(Generic[R]):
         run = await self._locate()
         if run.outcome is None:
             raise RunOpen(f"run {self.id!r} is {run.status}. Cancel or terminate it before you delete it.")
-        await self._backend.store.delete([run.run_id])
+        await families.delete(self._backend, run)
 
     # Messages
 
@@ -145,7 +148,7 @@ class Run(Generic[R]):
         signal = as_signal(signal)
         raw = signal._value.encode_within(value, self._max_payload)
         await steering.signal(
-            self._backend, await self._locate(), signal.name, raw, _key(key), spans.current()
+            self._backend, await self._locate(), signal.name, raw, checked_key(key), spans.current()
         )
 
     @overload
@@ -179,28 +182,30 @@ class Run(Generic[R]):
         self, update: Update[Any, Any] | str, value: object = None, *, key: str | None = None
     ) -> Any:
         """Wait for the run's handler to finish. Updates with one key take effect once, and share a result."""
-        update, backend = as_update(update), self._backend
+        update = as_update(update)
         raw, run = update._value.encode_within(value, self._max_payload), await self._locate()
-        span = spans.begin(f"update {update.name}", spans.current(), {names.ID: self.id})
+        answer = await self._answer_to(self._update_event(update.name, raw, key), run)
+        return update._result.decode(self._value_of(answer, f"update {update.name!r}"))
+
+    def _update_event(self, name: str, value: Raw, key: str | None) -> ev.UpdateRequested:
+        span = spans.begin(f"update {name}", spans.current(), {names.ID: self.id})
         spans.end(span)
-        event = ev.UpdateRequested(
-            at=backend.now(),
-            name=update.name,
-            key=f"update/{update.name}/{_key(key) or uuid.uuid4().hex}",
-            value=raw,
-            reply_to=backend.address,
+        return ev.UpdateRequested(
+            at=self._backend.now(),
+            name=name,
+            key=f"update/{name}/{checked_key(key) or uuid.uuid4().hex}",
+            value=value,
+            reply_to=self._backend.address,
             trace=spans.carrier_of(span),
         )
-        answer = await self._answer_to(event, run)
-        return update._result.decode(self._value_of(answer, f"update {update.name!r}"))
 
     async def _answer_to(self, event: ev.UpdateRequested, run: store.Run) -> Answer:
         backend, waiting = self._backend, self._waiting
-        with (
-            waiting.answers.expecting(f"{run.run_id}/{event.key}") as answer,
-            waiting.outcomes.expecting(run.run_id) as outcome,
-        ):
+        with contextlib.ExitStack() as stack:
+            answer = stack.enter_context(waiting.answers.expecting(f"{run.run_id}/{event.key}"))
             fresh = await steering.post(backend, run, event, event.key)
+            # Not before the post, since the test environment skips time while an outcome is awaited.
+            outcome = stack.enter_context(waiting.outcomes.expecting(run.run_id))
             while True:
                 if fresh:
                     either: list[asyncio.Future[Any]] = [answer, outcome]
@@ -223,5 +228,5 @@ class Run(Generic[R]):
         )
 
 
-def _key(key: str | None) -> str | None:
+def checked_key(key: str | None) -> str | None:
     return None if key is None else identifier(key, "a key")

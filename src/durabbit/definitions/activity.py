@@ -1,6 +1,7 @@
 """An activity's definition, and its call."""
 
 import asyncio
+import copy
 import inspect
 import sys
 from collections.abc import Coroutine
@@ -21,6 +22,7 @@ class Activity(Definition[ActivitySettings], Generic[P, R]):
     """A function that does real work. Awaited in a workflow, it runs on a worker; elsewhere it just runs."""
 
     _kind = "activity"
+    _occasion: ev.Occasion | None = None
 
     def options(self, **options: Unpack[ActivityOptions]) -> Self:
         """A copy with other options."""
@@ -29,6 +31,11 @@ class Activity(Definition[ActivitySettings], Generic[P, R]):
                 f"the raises of {self.name!r} belongs on its decorator, where its worker can read it"
             )
         return self._with(options)
+
+    def _as(self, settings: ActivitySettings, occasion: ev.Occasion) -> Self:
+        changed = copy.copy(self)
+        changed._settings, changed._occasion = settings, occasion
+        return changed
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, R]:
         call = self._call(args, kwargs, frames.site_of(sys._getframe(1)))
@@ -58,5 +65,6 @@ class Activity(Definition[ActivitySettings], Generic[P, R]):
             cancel=settings.cancel,
             cancel_timeout=settings.cancel_timeout,
             local=settings.local,
+            occasion=self._occasion,
         )
         return await instance.activities.call(scheduled, signature.result, settings.raises, site)

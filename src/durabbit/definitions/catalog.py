@@ -2,13 +2,15 @@
 
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from durabbit.definitions.activity import Activity
 from durabbit.definitions.options import DEFAULT_QUEUE
 from durabbit.definitions.workflow import Workflow
 from durabbit.errors import ConfigurationError
+from durabbit.runtime.instance import Program
+from durabbit.values import CancellationTokenHandling
 
 
 @dataclass
@@ -16,6 +18,7 @@ class Catalog:
     app: str
     max_payload: int
     retention: float | None
+    token_handling: CancellationTokenHandling
     activities: dict[str, Activity[..., Any]] = field(default_factory=dict)
     workflows: dict[str, Workflow[..., Any]] = field(default_factory=dict)
     lifespans: list[Callable[[], AbstractAsyncContextManager[object]]] = field(default_factory=list)
@@ -47,6 +50,8 @@ class Catalog:
         self.lifespans.extend(each for each in other.lifespans if each not in self.lifespans)
 
     def check(self) -> None:
-        """Read every annotation now, so that a wrong one is found before any run meets it."""
         for definition in self.definitions:
-            definition._read_signature()
+            definition._check()
+
+    def program(self, name: str) -> Program:
+        return replace(self.workflows[name]._program(self.max_payload), app=self)

@@ -39,6 +39,10 @@ class Definition(Generic[SettingsT]):
     def _signature(self) -> Signature:
         return self._read_signature()
 
+    def _check(self) -> None:
+        """Called when a client or a worker opens, so that no run meets a wrong definition."""
+        self._read_signature()
+
     def _with(self, changes: Mapping[str, object]) -> Self:
         changed = copy.copy(self)
         changed._settings = options.overridden(self._settings, changes)

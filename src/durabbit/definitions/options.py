@@ -44,8 +44,7 @@ class ActivityOptions(TypedDict, total=False):
     local: bool
 
 
-class WorkflowOptions(TypedDict, total=False):
-    name: str
+class RunOptions(TypedDict, total=False):
     queue: str
     id: str | None
     if_running: IfRunning | Literal["join", "fail", "replace"]
@@ -57,6 +56,10 @@ class WorkflowOptions(TypedDict, total=False):
     labels: Mapping[str, str] | None
     cancel: _Cancel
     on_parent_close: OnParentClose | Literal["cancel", "terminate", "abandon"]
+
+
+class WorkflowOptions(RunOptions, total=False):
+    name: str
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -131,6 +131,13 @@ class Patched(Note, kw_only=True):
     name: str
 
 
+class Marked(Command, kw_only=True):
+    """A decision of a pattern, such as a machine's entering a state. Replay reads it back."""
+
+    name: str
+    value: Raw
+
+
 class Ending(Command, kw_only=True):
     """The last event of a history."""
 
@@ -189,6 +196,28 @@ class Reply(Input, kw_only=True):
     number: int
 
 
+class PassToken(Struct, frozen=True, omit_defaults=True):
+    """The token of a machine's pass. Its firing is a signal, which the store keeps under `key`."""
+
+    key: str
+    fired: bool = False
+    reason: str | None = None
+
+
+class Occasion(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What a machine calls an activity for."""
+
+    state: str | None = None
+    command: str | None = None
+    payload: Raw = NULL
+    payload_of: str | None = None
+    """The transition that has the payload's type."""
+    actor: str | None = None
+    token: PassToken | None = None
+    status: str | None = None
+    error: str | None = None
+
+
 class ActivityScheduled(Call, kw_only=True):
     queue: str = "default"
     args: list[Raw] = []
@@ -203,6 +232,7 @@ class ActivityScheduled(Call, kw_only=True):
     cancel_timeout: float = 60.0
     local: bool = False
     detached: bool = False
+    occasion: Occasion | None = None
 
 
 class ActivityCancelRequested(Command, kw_only=True):
@@ -353,6 +383,7 @@ AnyEvent: TypeAlias = (
     | RunResumed
     | RunReset
     | Patched
+    | Marked
     | AnyOutcome
     | RunContinued
     | ActivityScheduled

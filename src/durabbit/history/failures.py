@@ -5,7 +5,7 @@ from typing import Any, get_type_hints
 
 from msgspec import Raw, Struct
 
-from durabbit.errors import Error
+from durabbit.errors import ActivityFailed, Error
 from durabbit.history.payloads import Codec
 from durabbit.values import storable
 
@@ -63,6 +63,17 @@ def rebuild(answer: Answer, raises: tuple[type[Exception], ...]) -> Exception | 
             vars(error)[name] = Codec(hints.get(name, Any), name).decode(raw)
         except Error:
             vars(error)[name] = _UNTYPED.decode(raw)
+    return error
+
+
+def error_of(
+    failure: Failure, activity: str, attempts: int, raises: tuple[type[Exception], ...]
+) -> Exception:
+    """What the caller of an activity that has given up gets."""
+    if failure.answer and (answer := rebuild(failure.answer, raises)) is not None:
+        return answer
+    error = ActivityFailed(activity, attempts, failure.type, failure.message, failure.traceback)
+    error._answer = failure.answer
     return error
 
 

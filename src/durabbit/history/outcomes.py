@@ -13,6 +13,7 @@ _REFUSALS = (
     errors.RunFull,
     errors.AlreadyStarted,
     errors.UpdateRejected,
+    errors.CommandRefused,
 )
 
 

@@ -10,10 +10,12 @@ import msgspec
 from msgspec import Raw
 
 from durabbit.errors import ConfigurationError, InvalidPayload, PayloadTooLarge
+from durabbit.tokens import CancellationToken
 
 T = TypeVar("T")
 
 MAX_NESTING = 100
+_TOKEN_ANNOTATIONS = (CancellationToken, CancellationToken | None)
 _BINARY = (bytes, bytearray)
 
 
@@ -128,6 +130,11 @@ class Signature:
         self._named: dict[str, Codec[Any]] = {}
         self._extra: dict[object, Codec[Any]] = {}
         self._required = 0
+        tokens = [name for name in self._signature.parameters if hints.get(name) in _TOKEN_ANNOTATIONS]
+        self.token_parameter = tokens[0] if tokens else None
+        """The parameter that a worker fills in, and that is not stored."""
+        stored = [each for name, each in self._signature.parameters.items() if name != self.token_parameter]
+        self._signature = self._signature.replace(parameters=stored)
         for name, parameter in self._signature.parameters.items():
             codec: Codec[Any] = Codec(hints.get(name, Any), f"argument {name!r} of {owner}")
             if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
@@ -143,6 +150,14 @@ class Signature:
     def untyped(cls, owner: str) -> "Signature":
         """For a function that is known here by its name alone."""
         return cls(lambda *args, **kwargs: None, owner)
+
+    def takes(self, count: int) -> bool:
+        """Whether this many positional arguments make a whole call."""
+        try:
+            self._bind([None] * count, {})
+        except InvalidPayload:
+            return False
+        return True
 
     def encode(
         self, args: Sequence[object], kwargs: Mapping[str, object], limit: int

@@ -49,6 +49,8 @@ class Post(Struct):
     """Of the posts to one run with one key, only the first is kept."""
     bounded: bool = True
     """Whether it is refused once the run has no room."""
+    reply: bytes | None = None
+    """Kept under the key from the start."""
 
 
 class NewRun(Struct, kw_only=True):

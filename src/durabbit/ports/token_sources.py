@@ -28,7 +28,9 @@ def register_adapter(source_type: type[T], link: Link[T]) -> None:
     `link(source, token)` makes the source fire the token, and returns a function that undoes this.
     """
     if not isinstance(source_type, type) or not callable(link):
-        raise ConfigurationError(f"register_adapter takes a class and a function, not {source_type!r} and {link!r}")
+        raise ConfigurationError(
+            f"register_adapter takes a class and a function, not {source_type!r} and {link!r}"
+        )
     _registered[source_type] = link
 
 
@@ -36,7 +38,8 @@ def link(source: object, token: CancellationToken) -> Unlink:
     unlink = adapter_for(source)(source, token)
     if not callable(unlink):
         raise ConfigurationError(
-            f"the adapter for {type(source).__name__} must return a function that undoes its link, not {unlink!r}"
+            f"the adapter for {type(source).__name__} must return a function that undoes its link, "
+            f"not {unlink!r}"
         )
     return unlink
 
@@ -60,7 +63,7 @@ def adapter_for(source: object) -> Link[Any]:
 @cache
 def _installed() -> list[tuple[str, str, EntryPoint]]:
     """An entry point is named for its source's class, as `module.Class`."""
-    return [(*point.name.rpartition(".")[::2], point) for point in entry_points(group=_GROUP)]  # type: ignore[misc]
+    return [(*point.name.rpartition(".")[::2], point) for point in entry_points(group=_GROUP)]
 
 
 def _link_token(source: CancellationToken, token: CancellationToken) -> Unlink:

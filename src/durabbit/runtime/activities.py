@@ -37,10 +37,7 @@ class Activities:
         self._waits[number] = wait = CallFuture(calls, scheduled.cancel, tell)
         ended = await wait
         if isinstance(ended, ev.ActivityFailed):
-            failure = ended.failure
-            raise (failure.answer and failures.rebuild(failure.answer, raises)) or errors.ActivityFailed(
-                scheduled.name, ended.attempts, failure.type, failure.message, failure.traceback
-            )
+            raise failures.error_of(ended.failure, scheduled.name, ended.attempts, raises)
         try:
             return result.decode(ended.result)
         except errors.InvalidPayload as error:

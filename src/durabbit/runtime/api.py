@@ -54,7 +54,7 @@ class WorkflowScope:
         task, scope = self._task, self._scope
         assert task is not None
         if task.strand.scope is not scope or task.done():
-            if isinstance(error, GeneratorExit) or current_instance("durabbit.CancelScope").journal.quiet:
+            if isinstance(error, GeneratorExit) or task.unwinding:
                 return False
             raise WrongContext(
                 "a CancelScope was left out of turn. Do not yield from a generator inside its block."

@@ -11,7 +11,7 @@ import asyncio
 from collections.abc import Callable
 from typing import Any
 
-from durabbit.errors import RunFull
+from durabbit.errors import RunFull, WrongContext
 from durabbit.history import events as ev
 from durabbit.history import limits
 from durabbit.runtime.frames import Purpose
@@ -46,7 +46,8 @@ class Calls:
     async def admit(self) -> bool:
         """Return when the running task may make a call, and say whether it is in a detached scope."""
         task = self.loop.running_task
-        assert task is not None
+        if task is None:
+            raise WrongContext("asyncio.Task(...) escapes a workflow's scopes: use asyncio.create_task(...)")
         sheltered = task.strand.scope.sheltered
         if sheltered and not task.strand.must_raise:
             await self.gate()

@@ -70,6 +70,7 @@ class Execution:
         """One input, and the events between it and the next."""
         instance = self.instance
         instance.patches.update({event.name: True for event in recorded if isinstance(event, ev.Patched)})
+        instance.marks.extend(event for event in recorded if isinstance(event, ev.Marked))
         entries = []
         if fed is not None:
             entries = instance.feed(fed, self.length)

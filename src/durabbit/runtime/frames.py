@@ -110,9 +110,9 @@ def waiting_site(coroutine: Any) -> Site | None:
     return site
 
 
-def in_cleanup() -> bool:
+def in_cleanup(handled_outside: BaseException | None) -> bool:
     """Whether the running task is in an `except` or `finally` block."""
-    return sys.exception() is not None or any(
+    return sys.exception() is not handled_outside or any(
         frame.f_lineno in _finally_lines(frame.f_code) for frame in _task_frames(sys._getframe(1))
     )
 

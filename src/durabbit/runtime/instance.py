@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+from collections import deque
 from collections.abc import Callable, Coroutine
 from contextvars import Context
 from dataclasses import dataclass
@@ -37,6 +38,8 @@ class Program:
     signature: Signature
     max_payload: int
     on_error: OnError
+    app: object = None
+    """For the patterns, which read its settings."""
 
 
 class ContinueAsNew(BaseException):
@@ -62,6 +65,8 @@ class Instance:
         self.mailbox = Mailbox(self.loop, program.max_payload)
         self.conditions: dict[asyncio.Future[None], Callable[[], object]] = {}
         self.patches: dict[str, bool] = {}
+        self.marks: deque[ev.Marked] = deque()
+        """In a replay, those that the input in hand led to."""
         self.replaying = False
         self.python: str | None = None
         """The version that entered the function. None until then."""
@@ -124,7 +129,6 @@ class Instance:
             case ev.RunEntered():
                 self.python = event.python
                 self._function = self.loop.spawn(self._call_function(), self._function_scope, Context())
-                self._function.add_done_callback(lambda _: self._function_scope.cancel())
             case ev.TimerFired():
                 self.loop.fire_timer(event.number)
             case ev.CancelRequested() if self.cancel is None:
@@ -155,6 +159,8 @@ class Instance:
             raise
         except BaseException as error:
             self.error = error.with_traceback(error.__traceback__ and error.__traceback__.tb_next)
+        finally:
+            self._function_scope.cancel()
         if self._stalls_on(self.error):
             self.loop.note_halt(
                 f'the workflow raised an exception, and its on_error is "stall":\n'
@@ -183,6 +189,7 @@ class Instance:
         if self.returned and not self.loop.live_tasks and not self.other_runs.busy and not self.ending:
             self.loop.close_generators()
             if not self.loop.live_tasks:
+                self.loop.warn_of_lost_failures()
                 self.ending = self._ending()
                 self.journal.record(self.ending, self.site)
 

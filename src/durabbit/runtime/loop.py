@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import AsyncGenerator, Callable, Coroutine
 from contextvars import Context, copy_context
 from typing import Any, NoReturn
+from weakref import WeakSet
 
 from durabbit.errors import NondeterminismError
 from durabbit.runtime import frames, ordered_sets
@@ -30,6 +31,7 @@ class WorkflowLoop(asyncio.AbstractEventLoop):
         self.timers = Timers(journal)
         self.running_task: WorkflowTask | None = None
         self.live_tasks: dict[WorkflowTask, None] = {}
+        self.failed_tasks: WeakSet[WorkflowTask] = WeakSet()
         self.reached: list[asyncio.Future[Any]] | None = None
         self.halted: str | None = None
         self._scope = scope
@@ -45,6 +47,7 @@ class WorkflowLoop(asyncio.AbstractEventLoop):
         outer = asyncio._get_running_loop()
         task = outer and asyncio.current_task(outer)
         self._outside = outer, task, sys.get_asyncgen_hooks()
+        self._handled_outside = sys.exception()
         if outer and task:
             _leave_task(outer, task)
         sys.set_asyncgen_hooks(self._generators.append, None)
@@ -52,7 +55,7 @@ class WorkflowLoop(asyncio.AbstractEventLoop):
 
     def __exit__(self, *_: object) -> None:
         outer, task, hooks = self._outside
-        del self._outside
+        del self._outside, self._handled_outside
         asyncio._set_running_loop(outer)
         sys.set_asyncgen_hooks(*hooks)
         if outer and task:
@@ -115,6 +118,12 @@ class WorkflowLoop(asyncio.AbstractEventLoop):
         for generator in self._take_open_generators():
             self.spawn(_close(generator), self._scope)
 
+    def warn_of_lost_failures(self) -> None:
+        """asyncio does so when a task is collected, which is often after its run has closed."""
+        for task in self.failed_tasks:
+            if getattr(task, "_log_traceback", False):
+                self.journal.warn(f"{task.get_name()} failed, and nothing awaited it: {task.exception()!r}")
+
     def unwind(self) -> None:
         """End every task by an exception. Nothing that the code asks for meanwhile is recorded."""
         self.journal.quiet = True
@@ -136,7 +145,7 @@ class WorkflowLoop(asyncio.AbstractEventLoop):
         return self.running_task.strand.scope if self.running_task else self._scope
 
     def _warn_of_refused_cleanup(self) -> None:
-        if not self.journal.quiet and frames.in_cleanup():
+        if not self.journal.quiet and frames.in_cleanup(self._handled_outside):
             self.journal.warn(
                 f"the cleanup at {frames.calling_site()} was refused, since its scope is cancelled. "
                 "Wrap it in durabbit.detached(...) to have it run."

@@ -34,6 +34,8 @@ class Mailbox:
         self._signals: defaultdict[str, deque[tuple[int, ev.SignalReceived]]] = defaultdict(deque)
         self._receivers: defaultdict[str, dict[asyncio.Future[None], None]] = defaultdict(dict)
         self._late_updates: list[tuple[int, ev.UpdateRequested]] = []
+        self._queued: deque[ev.UpdateRequested] = deque()
+        self._queue_rules: dict[str, Callable[[Raw], Failure | None]] = {}
         self.queries: dict[str, tuple[Callable[[], object], Codec[Any]]] = {}
         self.updates: dict[str, UpdateHandler] = {}
         self.callers: dict[str, str | None] = {}
@@ -43,11 +45,11 @@ class Mailbox:
 
     @property
     def unreceived(self) -> int:
-        return sum(map(len, self._signals.values()))
+        return sum(map(len, self._signals.values())) + len(self._queued)
 
     def leftovers(self) -> list[ev.Input]:
         """What a continuation inherits, in the order of arrival."""
-        kept: list[tuple[int, ev.Input]] = [*self._late_updates]
+        kept: list[tuple[int, ev.Input]] = [*((0, update) for update in self._queued), *self._late_updates]
         for signals in self._signals.values():
             kept.extend(signals)
         return [event for _, event in sorted(kept, key=lambda entry: entry[0])]
@@ -109,6 +111,8 @@ class Mailbox:
     def objection(self, event: ev.UpdateRequested) -> Failure | None:
         """Why the update is rejected, if it is. Replay never asks, since only accepted ones are recorded."""
         name = event.name
+        if rule := self._queue_rules.get(name):
+            return rule(event.value)
         if (handler := self.updates.get(name)) is None:
             return refusal(
                 UpdateRejected, f"it has no handler for update {name!r}. {suggest(name, self.updates)}"
@@ -121,11 +125,25 @@ class Mailbox:
             return refusal(UpdateRejected, f"update {name!r} was rejected: {failure_of(error).message}")
         return None
 
+    def queue_updates(
+        self, name: str, objection: Callable[[Raw], Failure | None]
+    ) -> deque[ev.UpdateRequested]:
+        """Have these updates wait in line for `take_update`, with no handler."""
+        self._queue_rules[name] = objection
+        return self._queued
+
+    def take_update(self) -> ev.UpdateRequested:
+        update = self._queued.popleft()
+        self.callers[update.key] = update.reply_to
+        return update
+
     def keep_for_successor(self, event: ev.UpdateRequested) -> None:
         self._late_updates.append((self._journal.position, event))
 
     def on_update(self, event: ev.UpdateRequested) -> None:
-        if (handler := self.updates.get(event.name)) is None:
+        if event.name in self._queue_rules:
+            self._queued.append(event)
+        elif (handler := self.updates.get(event.name)) is None:
             self._loop.note_halt(f"the history has update {event.name!r}, and the code no handler for it")
         else:
             self.callers[event.key] = event.reply_to

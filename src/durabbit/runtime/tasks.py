@@ -16,6 +16,7 @@ from collections.abc import Coroutine, Generator
 from contextvars import Context
 from dataclasses import dataclass
 from typing import Any, NoReturn, Protocol, cast
+from weakref import WeakSet
 
 from durabbit.runtime import frames
 from durabbit.runtime.frames import Purpose, Requester
@@ -37,6 +38,7 @@ class Host(Protocol):
     journal: Journal
     running_task: "WorkflowTask | None"
     live_tasks: "dict[WorkflowTask, None]"
+    failed_tasks: "WeakSet[WorkflowTask]"
     reached: "list[asyncio.Future[Any]] | None"
 
     def next_hash(self) -> int: ...
@@ -166,6 +168,7 @@ class WorkflowTask(asyncio.Task[Any]):
         self.number = host.next_hash()
         self.coroutine = coroutine
         self.strand = self._own = Strand(self, scope, None)
+        self.unwinding = False
         self._host = host
         self._run_context = context
         self._refuses_cancel = False
@@ -309,9 +312,11 @@ class WorkflowTask(asyncio.Task[Any]):
             self._pose(self._own, self.strand)
         try:
             return self.coroutine.send(None) if error is None else self.coroutine.throw(error)
-        except BaseException:
+        except BaseException as end:
             self.strand.scope.remove(self)
             del host.live_tasks[self]
+            if not isinstance(end, (StopIteration, asyncio.CancelledError)):
+                host.failed_tasks.add(self)
             raise
         finally:
             host.running_task = error = None
@@ -319,6 +324,8 @@ class WorkflowTask(asyncio.Task[Any]):
                 self._pose(self.strand, self._own)
 
     def _count_refusal(self) -> None:
+        if isinstance(self._waiter, WorkflowTask) and self._waiter._refuses_cancel:
+            return
         position = self._host.journal.position
         self._refusals = self._refusals + 1 if self._refusals_at == position else 1
         self._refusals_at = position
@@ -330,7 +337,7 @@ class WorkflowTask(asyncio.Task[Any]):
 
     def unwind(self) -> None:
         """Raise `Unloaded` at each wait until the coroutine ends."""
-        loop = self.get_loop()
+        loop, self.unwinding = self.get_loop(), True
         _enter_task(loop, self)
         try:
             for _ in range(_MAX_UNWIND_THROWS):

@@ -37,7 +37,7 @@ def _execution_of(app: App, started: ev.Event) -> Execution:
     name, known = started.workflow, app._catalog.workflows
     if name not in known:
         raise NotFound(f"app {app.name!r} has no workflow named {name!r}. {suggest(name, known)}")
-    return Execution(started, known[name]._program(app._catalog.max_payload))
+    return Execution(started, app._catalog.program(name))
 
 
 def _read(path: Path) -> list[ev.Event]:

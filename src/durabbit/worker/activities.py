@@ -10,11 +10,12 @@ from opentelemetry.trace import Span, SpanKind
 
 from durabbit.backend import tickets
 from durabbit.backend.backend import Backend
+from durabbit.backend.routes import Route
 from durabbit.client.client import Client
 from durabbit.definitions.catalog import Catalog
-from durabbit.errors import InvalidPayload
 from durabbit.history import events as ev
 from durabbit.history.payloads import Codec
+from durabbit.patterns.machines.machine import Machine
 from durabbit.telemetry import logs, names, spans
 from durabbit.worker import activity_info
 from durabbit.worker.attempt import Attempt
@@ -22,6 +23,7 @@ from durabbit.worker.claims import Claim, Claims, Stop
 from durabbit.worker.verdicts import HandBack, Judge, Retry, Verdict, deadline_of
 
 _DETAILS: Codec[Any] = Codec(Any, "a heartbeat's details")
+_LAST_WORDS_SECONDS = 1.0
 
 
 class Activities:
@@ -35,11 +37,20 @@ class Activities:
         self._claims = claims
         self._client = client
         self._resources = resources
+        self._alive: set[Attempt] = set()
+        """Those that were given up too: the loop alone would let their tasks be collected."""
+
+    async def interrupt_all(self) -> None:
+        """Cancel the functions that still run, before the lifespans take their resources away."""
+        if tasks := [task for attempt in self._alive if (task := attempt.interrupt())]:
+            await asyncio.wait(tasks, timeout=_LAST_WORDS_SECONDS)
 
     async def carry_out(
         self, claim: Claim, call: ev.ActivityScheduled, release_slot: Callable[[], None] | None
     ) -> Verdict:
         """Without a slot, the task is here to be ended, because it was cancelled or timed out."""
+        if claim.ticket.pass_token:
+            await self._claims.read_token(claim)
         task, ticket, now = claim.task, claim.ticket, self._clock.now()
         state = tickets.read_progress(task.progress).retry
         if state.first_started is None:
@@ -51,7 +62,7 @@ class Activities:
         if verdict is None and release_slot and activity:
             try:
                 args, kwargs = activity._signature.decode(call.args, call.kwargs)
-            except InvalidPayload as error:
+            except Exception as error:  # Not only InvalidPayload: the classes' own checks run here.
                 verdict = judge.refused(error, now)
             else:
                 function = self.implementations.get(call.name, activity._function)
@@ -70,7 +81,15 @@ class Activities:
         release_slot: Callable[[], None],
     ) -> Verdict:
         call, clock, number = judge.call, self._clock, judge.state.attempt
-        attempt = Attempt(call, clock, release_slot)
+
+        def on_exit() -> None:
+            self._alive.remove(attempt)
+            release_slot()
+
+        self._alive.add(attempt := Attempt(call, clock, on_exit))
+        claim.pass_token._on_cancel(lambda: attempt.token.cancel(claim.pass_token.reason))
+        if judge.activity and (parameter := judge.activity._signature.token_parameter):
+            kwargs[parameter] = attempt.token
         attributes: spans.Attributes = {
             names.ID: claim.ticket.id,
             names.ACTIVITY: call.name,
@@ -86,12 +105,17 @@ class Activities:
             left = None if judge.deadline is None else judge.deadline - clock.now()
             ended = await attempt.run(function, args, kwargs, context, left)
         except asyncio.CancelledError:
-            attempt.token.cancel("shutdown")
             spans.end(span, "handed back")
             raise
         finally:
             claim.stop = None
-        verdict = judge.ended(ended, attempt.stopped, clock.now(), cancelled=claim.cancelled)
+        verdict = judge.ended(
+            ended,
+            attempt.stopped,
+            clock.now(),
+            cancelled=claim.cancelled,
+            token_fired=claim.pass_token.cancelled,
+        )
         if attempt.stopped is Stop.CANCEL:
             spans.link(span, claim.cancel_trace)
         _end_span(span, verdict)
@@ -117,10 +141,19 @@ class Activities:
             _beat=beat,
             _resources=self._resources,
             _client=self._client,
+            **self._facts_of_machine(claim.ticket),
         )
         activity_info.current.set(info)
         logs.attempt_fields.set({"id": claim.ticket.id, "activity": name, "attempt": number})
         spans.make_current(span)
+
+    def _facts_of_machine(self, ticket: tickets.Ticket) -> dict[str, Any]:
+        if (occasion := ticket.occasion) is None:
+            return {}
+        machine = self._catalog.workflows.get(Route.parse(ticket.home).name)
+        payload = machine._code.payload(occasion.payload_of) if isinstance(machine, Machine) else _DETAILS
+        facts = {name: getattr(occasion, name) for name in ("state", "command", "actor", "status", "error")}
+        return facts | {"_payload": lambda: payload.decode(occasion.payload)}
 
 
 def _end_span(span: Span, verdict: Verdict) -> None:

@@ -24,9 +24,25 @@ class ActivityInfo:
     token: CancellationToken = field(default_factory=CancellationToken)
     last_heartbeat: Any = None
     """The details of an earlier attempt's last heartbeat, as plain JSON values."""
+    state: str | None = None
+    """In a machine: the state that an action enters, or that a condition or a handler finds the process in.
+    """
+    command: str | None = None
+    """In a machine: the command that began the pass."""
+    actor: str | None = None
+    status: str | None = None
+    """For a machine's "status" and "error" handlers: the status that the process is taking."""
+    error: str | None = None
+    """For a machine's "error" handlers."""
+    _payload: Callable[[], Any] = field(default=lambda: None, repr=False)
     _beat: Callable[[object], None] = field(default=lambda details: None, repr=False)
     _resources: Sequence[object] = field(default=(), repr=False)
     _client: Client | None = field(default=None, repr=False)
+
+    @property
+    def payload(self) -> Any:
+        """In a machine: the payload of the command that began the pass."""
+        return self._payload()
 
     def heartbeat(self, details: object = None) -> None:
         """Say that the attempt is making progress. Details other than None are kept for the next attempt."""

@@ -82,6 +82,13 @@ class Attempt:
                 self._task.cancel(reason)
         self._set_alarm(self._patience(why), lambda: self._end(Ended(given_up=True)))
 
+    def interrupt(self) -> asyncio.Task[Ended] | None:
+        """Cancel a function that is still running when its worker halts, and give its task if it has one."""
+        self.token.cancel("shutdown")
+        if self._task:
+            self._task.cancel("shutdown")
+        return self._task
+
     def _patience(self, why: Stop) -> float:
         if why is Stop.SHUTDOWN:
             return min(self._call.cancel_timeout, _TASK_WIND_DOWN if self._task else _THREAD_WIND_DOWN)

@@ -10,8 +10,6 @@ from durabbit.runtime.execution import Execution
 from durabbit.worker.claims import Claim
 from durabbit.worker.guard import Guard
 
-IDLE_SECONDS = 10.0
-
 
 @dataclass(slots=True)
 class Finished:
@@ -69,7 +67,7 @@ class Cache:
             if len(self._idle) > self._size:
                 self._evict_oldest()
 
-    def evict_idle(self, seconds: float = IDLE_SECONDS) -> None:
+    def evict_idle(self, seconds: float) -> None:
         cutoff = time.monotonic() - seconds
         while self._idle and next(iter(self._idle.values())).last_used <= cutoff:
             self._evict_oldest()

@@ -6,7 +6,7 @@ from enum import Enum, auto
 
 from msgspec import structs
 
-from durabbit.backend import tickets
+from durabbit.backend import steering, tickets
 from durabbit.backend.backend import Backend
 from durabbit.backend.background import wait_or_timeout
 from durabbit.backend.messages import Tell
@@ -14,6 +14,7 @@ from durabbit.history import events as ev
 from durabbit.ports.store import Lease, Task
 from durabbit.telemetry import names, spans
 from durabbit.telemetry.logs import log
+from durabbit.tokens import CancellationToken
 from durabbit.values import CancelMode
 
 _REMEMBERED_TELLS = 10_000
@@ -38,6 +39,8 @@ class Claim:
         self.lease = Lease(task.id, task.fence)
         self.cancelled = task.cancelled
         self.cancel_trace: ev.Carrier | None = None
+        self.pass_token = CancellationToken()
+        """Fires the attempt's token, and does no more."""
         self.heartbeat = task.heartbeat
         self.heartbeat_stored = True
         self.stop: Callable[[Stop, str | None], None] | None = None
@@ -75,13 +78,24 @@ class Claims:
             del self.held[claim.task.id]
 
     def tell(self, tell: Tell) -> None:
-        if claim := self.held.get(tell.task_id):
+        claim = self.held.get(tell.task_id)
+        if tell.token_only:
+            if claim:  # Else it will read the token once it is held.
+                claim.pass_token.cancel(tell.reason)
+            return
+        if claim:
             claim.cancel(tell.reason, tell.trace)
             return
         # The message can overtake the store's answer to this worker's claim.
         self._early_tells[tell.task_id] = None
         if len(self._early_tells) > _REMEMBERED_TELLS:
             del self._early_tells[next(iter(self._early_tells))]
+
+    async def read_token(self, claim: Claim) -> None:
+        if (token := claim.ticket.pass_token) and not claim.pass_token.cancelled:
+            token = await self._backend.persist(steering.token_now, self._backend, claim.task.run_id, token)
+            if token.fired:
+                claim.pass_token.cancel(token.reason)
 
     def store_heartbeats_soon(self) -> None:
         self._beat.set()
@@ -95,6 +109,9 @@ class Claims:
             if loop.time() >= renewal:
                 renewal = loop.time() + period
                 await self._renew(list(self.held.values()))
+                await asyncio.gather(
+                    *(self.read_token(each) for each in self.held.values() if each.ticket.pass_token)
+                )
             elif beating := [claim for claim in self.held.values() if not claim.heartbeat_stored]:
                 await self._renew(beating)
                 await asyncio.sleep(min(_HEARTBEAT_SPACING, period))

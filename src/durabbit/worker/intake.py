@@ -92,8 +92,8 @@ class Intake:
                 await self._tasks.claim_activities(task_ids)
         finally:
             self._claiming, self._last_claim = False, time.monotonic()
-        for delivery in emptied:
-            self._backend.background.spawn(delivery.ack())
+            for delivery in emptied:
+                self._backend.background.spawn(delivery.ack())
 
     async def _look_for_more(self) -> None:
         if not self._consuming:

@@ -58,6 +58,12 @@ class Plan:
         step.events = [ev.encode(event) for event in events]
         step.new_tasks = [task for task, _ in self.tasks.values()]
 
+    def unreceived_signals(self) -> list[str]:
+        """The names of those in the buffer, and of those that the ending cut off."""
+        cut_off = [event for event in self.events if isinstance(event, ev.Input) and not event.seen]
+        left = [*self.execution.instance.mailbox.leftovers(), *cut_off]
+        return sorted({event.name for event in left if isinstance(event, ev.SignalReceived)})
+
     def _answer_updates(self, progress: Progress) -> None:
         run_id, callers = self.step.run_id, self.execution.instance.mailbox.callers
         answers = [

@@ -1,10 +1,11 @@
 """Takes the steps of runs: brings the code up to date with the store, feeds it, and commits the result."""
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from durabbit.backend import launching
+from durabbit.backend import launching, steering
 from durabbit.backend.backend import Backend
 from durabbit.backend.batcher import Batcher
 from durabbit.backend.routes import Route
@@ -64,9 +65,9 @@ class Stepper:
 
     def execution_of(self, started: ev.Event) -> Execution:
         assert isinstance(started, ev.RunStarted)
-        if (workflow := self._catalog.workflows.get(started.workflow)) is None:
+        if started.workflow not in self._catalog.workflows:
             raise ConfigurationError(f"this worker does not know workflow {started.workflow!r}")
-        return Execution(started, workflow._program(self._catalog.max_payload))
+        return Execution(started, self._catalog.program(started.workflow))
 
     async def load(self, run: CachedRun) -> Loaded | None:
         loaded = await self._backend.persist(self._backend.load, (run.run_id, run.seq))
@@ -123,13 +124,24 @@ class Stepper:
             elif stored.stall:
                 log.info("run %r is no longer stalled", stored.id)
         except STALLS as error:
-            self._cache.unload(run)
-            step.status, step.stall = Status.STALLED, storable(str(error), MAX_TRACEBACK_CHARACTERS)
-            await self._put_off(
-                run, step, loaded.now + min(2 ** min(stored.stalls + 1, 9), _LONGEST_STALL_PAUSE)
-            )
-            if step.stall != stored.stall:
-                log.error("run %r is stalled: %s", stored.id, step.stall)
+            await self._stall(run, step, loaded, error)
+
+    async def _stall(self, run: CachedRun, step: Step, loaded: Loaded, error: Exception) -> None:
+        """Try again later. The run's timeout needs none of its code, so that still passes."""
+        backend, stored = self._backend, loaded.run
+        deadline = run.execution and run.execution._deadline
+        times_out = deadline.timestamp() if deadline else math.inf
+        self._cache.unload(run)
+        if times_out <= loaded.now:
+            event = ev.RunTimedOut(at=ev.moment(loaded.now))
+            await backend.persist(steering.close, backend, stored, event, "timed out", None)
+            log.warning("run %r timed out while it was stalled", stored.id)
+            return
+        step.status, step.stall = Status.STALLED, storable(str(error), MAX_TRACEBACK_CHARACTERS)
+        pause = min(2 ** min(stored.stalls + 1, 9), _LONGEST_STALL_PAUSE)
+        await self._put_off(run, step, min(loaded.now + pause, times_out))
+        if step.stall != stored.stall:
+            log.error("run %r is stalled: %s", stored.id, step.stall)
 
     async def _predecessor_is_open(self, execution: Execution) -> bool:
         if execution.entered or (replaced := execution.started.replaces) is None:
@@ -202,6 +214,8 @@ def _report(plan: Plan) -> None:
         log.warning("run %r %s: %s: %s", started.id, fate, ending.failure.type, ending.failure.message)
     elif plan.step.outcome:
         log.info("run %r %s", started.id, plan.step.status.replace("_", " "))
+    if isinstance(ending, ev.RunCompleted) and (missed := plan.unreceived_signals()):
+        log.warning("run %r completed without receiving these signals: %s", started.id, ", ".join(missed))
     if spans.enabled():
         for event in plan.events:
             if isinstance(event, ev.TimerFired | ev.TimerCancelled):

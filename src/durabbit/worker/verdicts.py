@@ -22,7 +22,6 @@ from durabbit.errors import (
     AttemptTimeout,
     Error,
     HeartbeatTimeout,
-    InvalidPayload,
     PayloadTooLarge,
     WorkerLost,
 )
@@ -68,7 +67,9 @@ class Judge:
             return self._failed(Failure("QueueTimeout", message), now, before)
         return None
 
-    def ended(self, ended: Ended, stopped: Stop | None, now: float, *, cancelled: bool) -> Verdict:
+    def ended(
+        self, ended: Ended, stopped: Stop | None, now: float, *, cancelled: bool, token_fired: bool
+    ) -> Verdict:
         call, error = self.call, ended.error
         if stopped is Stop.CANCEL and ended.given_up:
             failure = Failure("CancelTimeout", "the attempt was given up while it still ran")
@@ -88,11 +89,17 @@ class Judge:
             return ev.ActivityCancelled(failure=unexpected, **self._fields(now))
         if stopped is None and self.activity and isinstance(error, self.activity._settings.raises):
             return self._answer(error, now)
+        if token_fired and self._may_have_observed_token(error):
+            return self._failed(failure_of(error), now)
         return self._retry_or_fail(error, now)
+
+    def _may_have_observed_token(self, error: BaseException) -> bool:
+        takes_token = self.activity is not None and self.activity._signature.token_parameter is not None
+        return takes_token or isinstance(error, asyncio.CancelledError)
 
     def refused(self, error: Exception, now: float) -> Verdict:
         """For a payload that is wrong, and would be wrong again."""
-        return self._failed(Failure(type(error).__name__, str(error)), now)
+        return self._failed(structs.replace(failure_of(error), traceback=""), now)
 
     def _returned(self, value: object, now: float) -> Verdict:
         assert self.activity is not None
@@ -104,7 +111,7 @@ class Judge:
             return self._broken_policy(error, now)
         try:
             result = self.activity._signature.result.encode_within(value, self.max_payload)
-        except (InvalidPayload, PayloadTooLarge) as error:
+        except Exception as error:
             return self.refused(error, now)
         return ev.ActivityCompleted(result=result, **self._fields(now))
 

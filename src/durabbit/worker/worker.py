@@ -32,6 +32,7 @@ from durabbit.worker.tasks import Tasks
 
 _LAST_RECORDS_SECONDS = 5.0
 _HOUSEKEEPING_SECONDS = 5.0
+_IDLE_SECONDS = 10.0
 _PRUNED_AT_ONCE = 500
 
 
@@ -85,13 +86,13 @@ class Worker:
         await backend.persist(self._register, settings.lease)
         await backend.persist(backend.store.revive, settings.run_routes)
         backend.worker = self
-        self._loops.spawn(self.claims.keep())
-        self._intake_loop.spawn(self.intake.run())
+        self._loops.keep_running(self.claims.keep)
+        self._intake_loop.keep_running(self.intake.run)
         for queue in settings.queues if settings.run_routes else ():
             await backend.transport.consume(routes.transport_queue(queue, routes.RUNS), self._on_run_message)
         await self._consume_activities(True)
-        self._feeders.spawn(self.sweeper.run())
-        self._feeders.spawn(self._keep_house())
+        self._feeders.keep_running(self.sweeper.run)
+        self._feeders.keep_running(self._keep_house)
         log.info("worker for app %r is ready on queues %s", backend.app, ", ".join(settings.queues))
 
     async def _wind_down(self) -> None:
@@ -123,6 +124,7 @@ class Worker:
         for tasks in (self._feeders, self._intake_loop, self.runs.tasks, self.tasks.running, self._loops):
             await tasks.cancel()
         await self.runs.tasks.cancel()
+        await self.activities.interrupt_all()
         self._cache.evict_idle(0)
 
     async def _register(self, lease: float) -> None:
@@ -140,7 +142,7 @@ class Worker:
             await asyncio.sleep(
                 min(lease / 3, _HOUSEKEEPING_SECONDS, max(self._catalog.retention or lease, 1))
             )
-            self._cache.evict_idle()
+            self._cache.evict_idle(_IDLE_SECONDS)
             await self._backend.persist(self._register, lease)
 
     async def prune(self) -> None:

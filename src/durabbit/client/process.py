@@ -1,0 +1,223 @@
+"""A client's handle on a machine's process."""
+
+import asyncio
+import contextlib
+import uuid
+from collections.abc import Mapping
+from typing import Any, Generic, TypeVar
+
+import msgspec
+from msgspec import Raw
+
+from durabbit.backend import launching, steering
+from durabbit.backend.routes import Route
+from durabbit.client import snapshots
+from durabbit.client.run import Run, checked_key
+from durabbit.client.snapshots import Snapshot
+from durabbit.errors import (
+    CommandRefused,
+    Error,
+    InvalidPayload,
+    ProcessClosed,
+    ProcessExecutionError,
+    RemoteError,
+    RunClosed,
+)
+from durabbit.history import events as ev
+from durabbit.history import failures
+from durabbit.history.payloads import Codec
+from durabbit.patterns.machines import offers, protocol
+from durabbit.patterns.machines.blueprint import spelled
+from durabbit.patterns.machines.image import Refused
+from durabbit.patterns.machines.machine import Machine
+from durabbit.patterns.machines.passes import text_of
+from durabbit.patterns.machines.protocol import Request, Response, Setback
+from durabbit.ports import store, token_sources
+from durabbit.telemetry import spans
+from durabbit.tokens import CancellationToken
+from durabbit.values import IfClosed, Status, identifier, reason_text
+
+D = TypeVar("D")
+
+_PAYLOAD: Codec[Any] = Codec(Any, "the command's payload")
+
+
+class LinkedToken:
+    """A pass's token in its caller's process."""
+
+    def __init__(self, source: object, key: str) -> None:
+        self.token = CancellationToken()
+        self.unlink = token_sources.link(source, self.token)
+        self._key = key
+
+    def as_it_is(self) -> ev.PassToken:
+        return ev.PassToken(self._key, self.token.cancelled, reason_text(self.token.reason))
+
+
+class Process(Run[D], Generic[D]):
+    """Always means the latest run with the id, since reviving a process makes a new one."""
+
+    _machine: Machine[D] | None = None
+
+    def __repr__(self) -> str:
+        return f"<Process {self.id!r}>"
+
+    async def snapshot(self) -> Snapshot[D]:
+        """What the process has persisted. It needs no worker."""
+        return await snapshots.take(self._backend, await self._locate(), self._machine)
+
+    async def command(
+        self,
+        name: str,
+        payload: object = None,
+        *,
+        actor: str | None = None,
+        token: object = None,
+        key: str | None = None,
+        wait: bool = True,
+    ) -> None:
+        """Return when the process rests, or with `wait=False` once the command is committed.
+
+        It waits its turn behind the pass in progress. `token` is a token or a source, and cancels this pass.
+        """
+        try:
+            raw = _PAYLOAD.encode_within(payload, self._max_payload)
+        except InvalidPayload as error:
+            raise CommandRefused(f"run {self.id!r}: {error}") from None
+        actor = None if actor is None else identifier(actor, "an actor's name")
+        request = Request("command", identifier(name, "a command's name"), raw, actor)
+        run = await self._locate()
+        if not wait and key is None:
+            await self._refuse_early(run, request)
+        await self._ask(run, request, token, key, wait=wait)
+
+    async def request_break(self) -> None:
+        """Have the process rest at its next checkpoint, short of any automatic transition."""
+        await self.signal(protocol.BREAK)
+
+    async def proceed(self, *, token: object = None, key: str | None = None) -> None:
+        """Go on from the current state's checkpoint. A closed process is revived first."""
+        await self._ask_reviving(Request("proceed"), token, key)
+
+    async def set_state(
+        self, name: str, *, run_actions: bool = True, token: object = None, key: str | None = None
+    ) -> None:
+        """Enter a state by hand, and go on from there. A closed process is revived first."""
+        request = Request("set_state", identifier(name, "a state's name"), run_actions=run_actions)
+        await self._ask_reviving(request, token, key)
+
+    async def migrate(self, states: Mapping[str, str] | None = None) -> None:
+        """Move to the definition that the worker has now. `states` maps old names to new ones."""
+        renamed = {
+            identifier(old, "a state's name"): identifier(new, "a state's name")
+            for old, new in (states or {}).items()
+        }
+        await self._ask(await self._locate(), Request("migrate", states=renamed))
+
+    async def _refuse_early(self, run: store.Run, request: Request) -> None:
+        """For a caller that will not hear the verdict."""
+        image, settled = await snapshots.read(self._backend, run)
+        commands = image.blueprint.commands
+        unknown = image.blueprint.initial and spelled(request.name, commands) not in commands
+        if self._machine and (settled or unknown):
+            verdict = offers.consider(image, self._machine._code, request)
+            if isinstance(verdict, Refused):
+                raise CommandRefused(f"run {self.id!r}: {verdict.reason}")
+
+    async def _ask_reviving(self, request: Request, source: object, key: str | None) -> None:
+        run = await self._locate()
+        try:  # Also if it is closed, since it may hold the answer to a call with this key.
+            return await self._ask(run, request, source, key)
+        except ProcessClosed:
+            was_open, run = run.outcome is None, await self._locate()
+            if was_open and run.status not in (Status.COMPLETED, Status.FAILED):
+                raise  # Someone has stopped it since this call began, and that stands.
+        return await self._ask(await self._revived(run, request.name), request, source, key)
+
+    async def _revived(self, run: store.Run, state: str) -> store.Run:
+        if run.outcome is None:
+            return run
+        image, _ = await snapshots.read(self._backend, run)
+        blueprint = image.blueprint
+        if state and blueprint.initial and spelled(state, blueprint.states) not in blueprint.states:
+            raise CommandRefused(f"run {self.id!r}: {blueprint.no_such_state(state)}")
+        image.revive()
+        kwargs, now = {"image": Raw(ev.encode(image))}, self._backend.now()
+        queue = Route.parse(run.route).queue
+        launch = ev.Launch(queue=queue, kwargs=kwargs, if_closed=IfClosed.RESTART, labels=run.labels)
+        started = launching.first_event(self.id, launching.new_run_id(now), run.workflow, launch, now)
+        await launching.start(self._backend, launching.Start(started, launch), spans.current())
+        return await self._locate()
+
+    async def _ask(
+        self,
+        run: store.Run,
+        request: Request,
+        source: object = None,
+        key: str | None = None,
+        *,
+        wait: bool = True,
+    ) -> None:
+        key = checked_key(key) or uuid.uuid4().hex
+        linked = None if source is None else LinkedToken(source, key)
+        request.token = linked.as_it_is() if linked else None
+        event = self._update_event(protocol.REQUEST, Raw(ev.encode(request)), key)
+        if linked:
+            self._backend.background.spawn(self._relay(linked, run, event))
+        try:
+            if not wait:
+                await steering.post(self._backend, run, event, event.key)
+                return
+            answer = await self._answer_to(event, run)
+        except RunClosed:
+            raise ProcessClosed(
+                f"run {self.id!r} has ended. On offer: nothing. Revive it with set_state or proceed."
+            ) from None
+        response = msgspec.json.decode(self._value_of(answer, "the request"), type=Response)
+        if response.refusal:
+            raise CommandRefused(f"run {self.id!r}: {response.refusal}")
+        if setback := response.setback:
+            message = f"run {self.id!r} is in status {response.status}: {text_of(setback)}"
+            raise ProcessExecutionError(message, response.status) from self._cause_of(setback)
+
+    def _cause_of(self, setback: Setback) -> BaseException:
+        failure = setback.failure
+        if failure.type == asyncio.CancelledError.__name__:
+            return asyncio.CancelledError(*filter(None, [failure.message]))
+        if setback.activity is None:
+            return RemoteError(setback.summary, failure.type, failure.message, failure.traceback)
+        raises = self._machine._raises_of(setback.activity) if self._machine else ()
+        return failures.error_of(failure, setback.activity, setback.attempts, raises)
+
+    async def _relay_to_first_pass(self, linked: LinkedToken, run_id: str) -> None:
+        with contextlib.ExitStack() as on_failure, contextlib.suppress(Error):
+            on_failure.callback(linked.unlink)
+            run = await self._backend.persist(steering.locate, self._backend, self.id, run_id)
+            on_failure.pop_all()
+            await self._relay(
+                linked, run, self._update_event(protocol.REQUEST, Raw(ev.encode(Request("wait"))), None)
+            )
+
+    async def _relay(self, linked: LinkedToken, run: store.Run, request: ev.UpdateRequested) -> None:
+        """Pass the token's firing on until the request has its answer, even if the caller has stopped
+        waiting.
+        """
+        backend = self._backend
+        tasks = [asyncio.create_task(self._answer_to(request, run)), asyncio.create_task(linked.token.wait())]
+        try:
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            if not tasks[0].done():
+                with contextlib.suppress(Error):
+                    await backend.persist(
+                        steering.fire_token,
+                        backend,
+                        run,
+                        protocol.TOKEN_FIRED.name,
+                        linked.as_it_is(),
+                        request.trace,
+                    )
+        finally:
+            linked.unlink()
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)

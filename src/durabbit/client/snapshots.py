@@ -1,0 +1,96 @@
+"""Reads a process from its history."""
+
+import asyncio
+import time
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, Generic, TypeVar
+
+from durabbit.backend.backend import Backend
+from durabbit.errors import NotFound
+from durabbit.history import events as ev
+from durabbit.history.payloads import Codec
+from durabbit.patterns.machines import offers
+from durabbit.patterns.machines.image import ENDED, Image
+from durabbit.patterns.machines.machine import Machine
+from durabbit.ports.store import Loaded, Run
+from durabbit.values import ProcessStatus, Status
+
+D = TypeVar("D")
+
+_CATCH_UP_SECONDS = 5
+_UNTYPED: Codec[Any] = Codec(Any, "the process's data")
+_CLOSED = {Status.COMPLETED: ProcessStatus.FINALIZED, Status.CANCELLED: ProcessStatus.CANCELLED}
+
+
+@dataclass(frozen=True)
+class Subprocess(Generic[D]):
+    state: str
+    status: ProcessStatus
+    data: D
+
+
+@dataclass(frozen=True)
+class Snapshot(Generic[D]):
+    state: str
+    status: ProcessStatus
+    data: D
+    commands: list[str]
+    """On offer to at least some actor, by the process or a subprocess."""
+    errors: list[str]
+    """Of the latest failed passes, oldest first."""
+    deadlines: list[datetime]
+    subprocesses: list[Subprocess[D]]
+
+
+async def take(backend: Backend, run: Run, machine: Machine[D] | None) -> Snapshot[D]:
+    image, _ = await read(backend, run)
+    decode, root = (machine._code.data if machine else _UNTYPED).decode, image.root
+    initial = image.blueprint.initial or (machine._blueprint.initial if machine else "")
+    is_open = root.status not in ENDED
+    return Snapshot(
+        state=root.state or initial,
+        status=root.status,
+        data=decode(root.data),
+        commands=offers.commands(offers.on_offer(image)),
+        errors=image.errors,
+        deadlines=sorted(root.deadlines.values()) if is_open else [],
+        subprocesses=[
+            Subprocess(branch.state or branch.fork.target, branch.status, decode(branch.data))
+            for branch in image.branches.values()
+            if is_open and branch.fork
+        ],
+    )
+
+
+async def read(backend: Backend, run: Run) -> tuple[Image, bool]:
+    """The image, and whether all of it rests with nothing on its way."""
+    loaded = await _caught_up(backend, run)
+    events = [ev.decode(body) for body in loaded.events]
+    image = Image.from_history(events)
+    if loaded.run.outcome is not None:
+        image.root.status = _CLOSED.get(Status(loaded.run.status), ProcessStatus.TERMINATED)
+    asked = sum(isinstance(each, ev.UpdateRequested) - isinstance(each, ev.UpdateEnded) for each in events)
+    return image, not (asked or loaded.inbox) and len(offers.at_rest(image)) == len(image.branches)
+
+
+async def _caught_up(backend: Backend, run: Run) -> Loaded:
+    """Gives a live worker a moment for what was acknowledged before, so that a caller sees its own calls."""
+    loaded, deadline, pause = await _load(backend, run), time.monotonic() + _CATCH_UP_SECONDS, 0.002
+    posted, started = loaded.run.taken + len(loaded.inbox), ev.decode(loaded.events[0])
+    assert isinstance(started, ev.RunStarted)
+    while (
+        loaded.run.status == Status.RUNNING
+        and (loaded.run.taken < posted or (loaded.run.seq == 1 and not started.not_before))
+        and time.monotonic() < deadline
+        and run.route in await backend.served_routes()
+    ):
+        await asyncio.sleep(pause := min(2 * pause, 0.1))
+        loaded = await _load(backend, run)
+    return loaded
+
+
+async def _load(backend: Backend, run: Run) -> Loaded:
+    if loaded := await backend.load((run.run_id, 0)):
+        return loaded
+    raise NotFound(f"run {run.id!r} has been deleted")

@@ -1,0 +1,1 @@
+"""State machines: a definition as data, and the workflow that walks it."""

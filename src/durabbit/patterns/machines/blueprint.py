@@ -1,0 +1,97 @@
+"""A machine's definition as data. A process stores the one that it started with."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from msgspec import Struct
+
+from durabbit.errors import suggest
+from durabbit.values import CancellationTokenHandling
+
+
+class Call(Struct, omit_defaults=True):
+    """An activity, with the options that differ from the defaults."""
+
+    name: str
+    options: dict[str, Any] = {}
+
+
+class State(Struct, omit_defaults=True):
+    work: list[Call] = []
+    final: bool = False
+
+
+class Trigger(NamedTuple):
+    """With neither part, it is automatic."""
+
+    command: str | None = None
+    timer: str | None = None
+
+
+AUTOMATIC = Trigger()
+
+
+class Transition(Struct, kw_only=True, omit_defaults=True):
+    source: str
+    target: str
+    command: str | None = None
+    actors: list[str] | None = None
+    timer: str | None = None
+    after: float | None = None
+    when: Call | None = None
+    otherwise: bool = False
+    fork: bool = False
+    code: list[str] = []
+    """Which of "payload", "allow", "after" and "merge" are code, which a worker finds by `key`."""
+
+    @property
+    def trigger(self) -> Trigger:
+        return Trigger(self.command, self.timer)
+
+    @property
+    def unconditional(self) -> bool:
+        return self.when is None and not self.otherwise
+
+    @property
+    def restricted(self) -> bool:
+        return self.actors is not None or "allow" in self.code
+
+    @property
+    def label(self) -> str:
+        parts = (
+            self.command,
+            self.timer and f"after {self.timer}",
+            self.when and f"when {self.when.name}",
+            self.otherwise and "otherwise",
+            self.fork and "fork",
+            "merge" in self.code and "merge",
+        )
+        return ", ".join(part for part in parts if part)
+
+    @property
+    def key(self) -> str:
+        return f"{self.source!r} to {self.target!r}" + (f" ({self.label})" if self.label else "")
+
+
+class Blueprint(Struct, kw_only=True, omit_defaults=True):
+    initial: str = ""
+    states: dict[str, State] = {}
+    transitions: list[Transition] = []
+    handlers: dict[str, list[Call]] = {}
+    token_handling: CancellationTokenHandling = CancellationTokenHandling.IGNORE
+
+    def leaving(self, state: str | None, trigger: Trigger | None = None) -> list[Transition]:
+        return [each for each in self.transitions if each.source == state and trigger in (None, each.trigger)]
+
+    @property
+    def commands(self) -> list[str]:
+        return list(dict.fromkeys(each.command for each in self.transitions if each.command))
+
+    def no_such_state(self, name: str) -> str:
+        return f"it has no state {name!r}. {suggest(name, self.states)}"
+
+
+def spelled(name: str, known: Iterable[str]) -> str:
+    """The known name that differs only in letter case, if there is exactly one. Else the name as it is."""
+    matches = [each for each in known if each.casefold() == name.casefold()]
+    return matches[0] if len(matches) == 1 else name

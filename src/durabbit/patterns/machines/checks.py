@@ -1,0 +1,87 @@
+"""What makes a definition wrong, beyond a single call's arguments."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from durabbit.errors import suggest
+from durabbit.patterns.machines.blueprint import Blueprint, Transition, Trigger
+
+
+def faults(blueprint: Blueprint) -> list[str]:
+    return [*_missing(blueprint)] or [
+        *_unreachable(blueprint),
+        *_leaving_final(blueprint),
+        *_ambiguous(blueprint),
+    ]
+
+
+def _missing(blueprint: Blueprint) -> Iterator[str]:
+    if not blueprint.initial:
+        yield (
+            f"none of its states is initial ({', '.join(blueprint.states) or 'it has none'}). "
+            "Give one initial=True."
+        )
+    for transition in blueprint.transitions:
+        for name in dict.fromkeys((transition.source, transition.target)):
+            if name not in blueprint.states:
+                yield (
+                    f"the transition {transition.key} names no known state {name!r}. "
+                    f"{suggest(name, blueprint.states)}"
+                )
+
+
+def _unreachable(blueprint: Blueprint) -> Iterator[str]:
+    targets = defaultdict(list)
+    for transition in blueprint.transitions:
+        targets[transition.source].append(transition.target)
+    reached = [blueprint.initial]
+    for state in reached:
+        reached.extend(targets.pop(state, ()))
+    for state in sorted(blueprint.states.keys() - set(reached)):
+        yield (
+            f"state {state!r} is unreachable from {blueprint.initial!r}. Add a transition to it, "
+            "or remove it."
+        )
+
+
+def _leaving_final(blueprint: Blueprint) -> Iterator[str]:
+    for transition in blueprint.transitions:
+        if blueprint.states[transition.source].final and any(transition.trigger):
+            yield (
+                f"state {transition.source!r} is final, "
+                f"so the transition {transition.key} could never be taken."
+            )
+
+
+def _ambiguous(blueprint: Blueprint) -> Iterator[str]:
+    rivals: dict[tuple[str, Trigger, object], list[Transition]] = defaultdict(list)
+    for transition in blueprint.transitions:
+        if not transition.fork:
+            condition = transition.when.name if transition.when else transition.otherwise
+            rivals[transition.source, transition.trigger, condition].append(transition)
+    for (state, _, _), transitions in rivals.items():
+        for index, later in enumerate(transitions):
+            if earlier := next((each for each in transitions[:index] if _share_an_actor(each, later)), None):
+                yield (
+                    f"state {state!r} has ambiguous transitions: {earlier.key} and {later.key}. "
+                    "Give them different conditions, commands or actors."
+                )
+
+
+def _share_an_actor(one: Transition, other: Transition) -> bool:
+    if one.actors is not None and other.actors is not None:
+        return not set(one.actors).isdisjoint(other.actors)
+    return not (one.restricted and other.restricted)
+
+
+def conflict(
+    command: object, payload: object, allow: object, when: object, otherwise: bool, after: object, fork: bool
+) -> str | None:
+    """What is wrong with this combination of a transition's arguments."""
+    if command is not None and after is not None:
+        return "has both a command and `after`. Declare two transitions."
+    if command is None and (payload is not None or allow is not None):
+        return "has `payload` or `allow`, which need a command"
+    if otherwise and (when is not None or fork):
+        return "has `otherwise`, which goes with neither `when` nor `fork`"
+    return None

@@ -1,0 +1,64 @@
+"""The parts of a definition that are code, which a process looks up in the machine as it is today."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
+from typing import Any
+
+from msgspec import Raw
+
+from durabbit.errors import NotFound
+from durabbit.history.payloads import Codec
+from durabbit.patterns.machines.blueprint import Blueprint, Transition
+from durabbit.values import seconds
+
+
+@dataclass
+class Code:
+    data: Codec[Any]
+    parts: dict[tuple[str, str], Any] = field(default_factory=dict)
+    """By a transition's key and the part's role."""
+
+    def _part(self, transition: Transition, role: str) -> Callable[..., Any]:
+        if (transition.key, role) not in self.parts:
+            raise NotFound(
+                f"the code no longer has the `{role}` of the transition {transition.key}. "
+                "Put it back, or migrate the process"
+            )
+        part: Callable[..., Any] = self.parts[transition.key, role]
+        return part
+
+    def payload(self, key: str | None) -> Codec[Any]:
+        codec: Codec[Any] | None = self.parts.get((key or "", "payload"))
+        return codec or _UNTYPED
+
+    def allows(self, transition: Transition, actor: str | None, data: Raw) -> bool:
+        if "allow" not in transition.code:
+            return transition.actors is None or actor in transition.actors
+        allow = self._part(transition, "allow")
+        wants_data = len(inspect.signature(allow).parameters) > 1
+        return bool(allow(actor, self.data.decode(data)) if wants_data else allow(actor))
+
+    def deadlines(self, blueprint: Blueprint, state: str, data: Raw, now: datetime) -> dict[str, datetime]:
+        timed = {each.timer: each for each in blueprint.leaving(state) if each.timer}
+        return {timer: self._deadline(transition, data, now) for timer, transition in timed.items()}
+
+    def _deadline(self, transition: Transition, data: Raw, now: datetime) -> datetime:
+        after = transition.after
+        if after is None:
+            value = self._part(transition, "after")(self.data.decode(data))
+            if isinstance(value, datetime) and value.tzinfo:
+                value -= now
+            if isinstance(value, timedelta):
+                value = max(value, timedelta(0))
+            after = seconds(value, f"what the `after` of the transition {transition.key} returns", zero=True)
+        return now + timedelta(seconds=after)
+
+    def merge(self, transition: Transition, parent: Raw, subprocess: Raw, limit: int) -> Raw:
+        data = self.data.decode(parent)
+        merged = self._part(transition, "merge")(data, self.data.decode(subprocess))
+        return self.data.encode_within(data if merged is None else merged, limit)
+
+
+_UNTYPED: Codec[Any] = Codec(Any, "a command's payload")

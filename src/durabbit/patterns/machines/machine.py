@@ -1,0 +1,248 @@
+"""A machine's definition, as its user writes it."""
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from datetime import datetime
+from typing import Any, Generic, Literal, Self, TypeVar, Unpack
+
+from msgspec import Raw, structs
+
+from durabbit.definitions.activity import Activity
+from durabbit.definitions.options import WorkflowOptions, WorkflowSettings
+from durabbit.definitions.workflow import Workflow
+from durabbit.errors import ConfigurationError, InvalidPayload, ProcessExecutionError, WrongContext
+from durabbit.history import events as ev
+from durabbit.history.payloads import Codec
+from durabbit.patterns import private
+from durabbit.patterns.machines import calls, checks, diagram
+from durabbit.patterns.machines.blueprint import Blueprint, Call, State, Transition
+from durabbit.patterns.machines.code import Code
+from durabbit.patterns.machines.image import Image
+from durabbit.patterns.machines.scheduler import Scheduler
+from durabbit.runtime.instance import running_instance
+from durabbit.values import (
+    CancellationTokenHandling,
+    Duration,
+    ProcessStatus,
+    duration_text,
+    identifier,
+    seconds,
+)
+
+D = TypeVar("D")
+HandlerT = TypeVar("HandlerT", bound=Callable[..., Any])
+
+_EVENTS = ("entered", "status", "error")
+_AnyActivity = Activity[..., Any]
+
+
+class Machine(Workflow[[D], D], Generic[D]):
+    """Made by `app.machine(...)`. A client starts it like a workflow, and gets a `Process`."""
+
+    _kind = "machine"
+    _first_token: object = None
+
+    def __init__(
+        self,
+        settings: WorkflowSettings,
+        data: object,
+        token_handling: CancellationTokenHandling | None,
+        declare: Callable[[Callable[..., Any]], _AnyActivity],
+    ) -> None:
+        async def process(
+            data: Raw = ev.NULL,
+            *,
+            token: ev.PassToken | None = None,
+            image: Image | None = None,
+            fired: Sequence[ev.PassToken] = (),
+        ) -> Any:
+            return await self._run(image or Image.at_start(data.copy()), token, fired)
+
+        process.__annotations__["return"] = data
+        super().__init__(process, settings)
+        self._blueprint = Blueprint()
+        self._token_handling = token_handling
+        self._declare = declare
+        self._code = Code(Codec(data, f"the data of machine {self.name!r}"))
+        self._activities: list[tuple[str, _AnyActivity]] = []
+        self._timers: dict[tuple[str, object], str] = {}
+
+    def options(self, *, token: object = None, **options: Unpack[WorkflowOptions]) -> Self:
+        """A copy with other options. `token` is a token or a source, and belongs to the first pass."""
+        changed = self._with(options)
+        changed._first_token = self._first_token if token is None else token
+        return changed
+
+    # Declaring
+
+    def state(
+        self,
+        name: str,
+        *,
+        initial: bool = False,
+        final: bool = False,
+        actions: Iterable[_AnyActivity] = (),
+        executor: _AnyActivity | None = None,
+    ) -> None:
+        """The actions run in order, each on the data that the last returned.
+
+        An executor runs in their place.
+        """
+        name, blueprint = identifier(name, f"a state's name in machine {self.name!r}"), self._blueprint
+        if name in blueprint.states:
+            raise self._wrong(f"state {name!r} is declared twice")
+        if initial and blueprint.initial:
+            raise self._wrong(f"states {blueprint.initial!r} and {name!r} are both initial")
+        work = [executor] if executor else [*actions] if isinstance(actions, Iterable) else [actions]
+        blueprint.states[name] = State(
+            [self._call_of(each, f"an action of state {name!r}") for each in work], final
+        )
+        blueprint.initial = name if initial else blueprint.initial
+
+    def transition(
+        self,
+        source: str,
+        target: str,
+        *,
+        command: str | None = None,
+        payload: object = None,
+        allow: Iterable[str] | Callable[..., bool] | None = None,
+        when: _AnyActivity | None = None,
+        otherwise: bool = False,
+        after: Duration | Callable[[D], Duration | datetime] | None = None,
+        fork: bool = False,
+        merge: Callable[[D, D], D | None] | None = None,
+    ) -> None:
+        """Taken on a command, after a time, or else automatically.
+
+        `allow` is the actors' names, or a function of the actor and perhaps the data. `merge(parent,
+        subprocess)` goes on a fork, or on the transition by which a subprocess returns.
+        """
+        where = f"the transition {source!r} to {target!r}"
+        if problem := checks.conflict(command, payload, allow, when, otherwise, after, fork):
+            raise self._wrong(f"{where} {problem}")
+        functions = {
+            "allow": allow if callable(allow) else None,
+            "after": after if callable(after) else None,
+            "merge": merge,
+        }
+        for role, function in functions.items():
+            if function is not None and not _is_plain_function(function):
+                raise self._wrong(
+                    f"the `{role}` of {where} must be a plain function: it runs in the workflow"
+                )
+        parts = {role: part for role, part in functions.items() if part is not None}
+        delay = (
+            None if after is None or callable(after) else seconds(after, f"the `after` of {where}", zero=True)
+        )
+        transition = Transition(
+            source=identifier(source, f"the source of {where}"),
+            target=identifier(target, f"the target of {where}"),
+            command=None if command is None else identifier(command, f"the command of {where}"),
+            actors=None if allow is None or callable(allow) else _actors(allow, where),
+            timer=None if after is None else self._timer_name(source, after if delay is None else delay),
+            after=delay,
+            when=None if when is None else self._call_of(when, f"the condition of {where}"),
+            otherwise=otherwise,
+            fork=fork,
+            code=[*parts, *(["payload"] if payload is not None else [])],
+        )
+        self._blueprint.transitions.append(transition)
+        self._code.parts |= {(transition.key, role): part for role, part in parts.items()}
+        if payload is not None:
+            self._code.parts[transition.key, "payload"] = Codec(
+                payload, f"the payload of command {command!r}"
+            )
+
+    def on(self, event: Literal["entered", "status", "error"]) -> Callable[[HandlerT], HandlerT]:
+        """Declare a handler. Like an action it is an activity that takes the data, but it changes nothing."""
+        if (name := str(event).strip().lower()) not in _EVENTS:
+            raise self._wrong(f"there is no event {event!r} to handle, only {', '.join(_EVENTS)}")
+
+        def add(handler: HandlerT) -> HandlerT:
+            activity = handler if isinstance(handler, Activity) else self._declare(handler)
+            self._blueprint.handlers.setdefault(name, []).append(
+                self._call_of(activity, f"a handler of {name!r}")
+            )
+            return handler
+
+        return add
+
+    def diagram(self) -> str:
+        """Mermaid text."""
+        self._check()
+        return diagram.mermaid(self._blueprint)
+
+    def _call_of(self, activity: object, what: str) -> Call:
+        if not isinstance(activity, Activity):
+            raise self._wrong(f"{what} must be a function under @app.activity, not {activity!r}")
+        self._activities.append((what, activity))
+        return calls.stored(activity)
+
+    def _timer_name(self, state: str, after: object) -> str:
+        """A state's transitions share a timer if they give the same duration or function."""
+        if isinstance(after, float):
+            return duration_text(after)
+        name = getattr(after, "__name__", "").replace("<lambda>", "") or "a computed time"
+        namesakes = [each for key, each in self._timers.items() if key[0] == state and each.startswith(name)]
+        return self._timers.setdefault((state, after), f"{name} {len(namesakes) + 1}" if namesakes else name)
+
+    def _raises_of(self, name: str) -> tuple[type[Exception], ...]:
+        return next((each._settings.raises for _, each in self._activities if each.name == name), ())
+
+    def _wrong(self, problem: str) -> ConfigurationError:
+        return ConfigurationError(f"machine {self.name!r}: {problem}")
+
+    def _check(self) -> None:
+        super()._check()
+        if faults := checks.faults(self._blueprint):
+            raise self._wrong(" ".join(faults))
+        for what, activity in self._activities:
+            if not activity._signature.takes(1):
+                raise self._wrong(
+                    f"{activity.name!r}, {what}, must take the data, and may take `token: CancellationToken`"
+                )
+
+    # Running
+
+    def _launch(self, args: Sequence[object], kwargs: Mapping[str, object], max_payload: int) -> ev.Launch:
+        """The stored arguments are the machine's own, and the data is the only one that its user gives."""
+        launch = super()._launch((), {}, max_payload)
+        if running_instance() and self._first_token is not None:
+            raise WrongContext("a workflow cannot give a machine a token. Cancel the child's scope.")
+        if isinstance(kwargs.get("image"), Image):  # Its parts have each been within the limit.
+            return structs.replace(
+                launch, kwargs={name: Raw(ev.encode(value)) for name, value in kwargs.items()}
+            )
+        if len(args) > 1 or kwargs:
+            raise InvalidPayload(f"machine {self.name!r} takes one argument, its data")
+        return structs.replace(
+            launch, args=[self._code.data.encode_within(args[0] if args else None, max_payload)]
+        )
+
+    def _current_blueprint(self) -> Blueprint:
+        handling = (
+            private.app_settings().token_handling if self._token_handling is None else self._token_handling
+        )
+        return structs.replace(self._blueprint, token_handling=handling)
+
+    async def _run(self, image: Image, token: ev.PassToken | None, fired: Sequence[ev.PassToken]) -> Raw:
+        scheduler = Scheduler(image, self._code, fired, self._current_blueprint)
+        await scheduler.run(token)
+        if image.root.status is ProcessStatus.TERMINATED:
+            raise ProcessExecutionError(image.errors[-1], image.root.status)
+        if image.root.status is not ProcessStatus.FINALIZED:
+            successor: Workflow[..., Any] = self.options(timeout=private.time_left())
+            successor.continue_as_new(image=image, fired=scheduler.fired_for_queued)
+        return image.root.data
+
+
+def _is_plain_function(function: object) -> bool:
+    return callable(function) and not (
+        isinstance(function, Activity) or inspect.iscoroutinefunction(function)
+    )
+
+
+def _actors(allow: Iterable[str], where: str) -> list[str]:
+    names = allow if isinstance(allow, Iterable) and not isinstance(allow, str) else [allow]
+    return sorted(identifier(name, f"an actor in the `allow` of {where}") for name in names)

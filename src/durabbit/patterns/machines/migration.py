@@ -1,0 +1,37 @@
+"""Moves a resting process to the definition that the code has today."""
+
+from collections.abc import Mapping
+from datetime import datetime
+
+from durabbit.patterns.machines.blueprint import Blueprint, spelled
+from durabbit.patterns.machines.code import Code
+from durabbit.patterns.machines.image import Defined, Entered, Image, Refused
+
+
+def consider(
+    image: Image, code: Code, new: Blueprint, renamed: Mapping[str, str], now: datetime
+) -> Defined | Refused:
+    """A timer that both definitions have keeps its deadline, or stays spent. A new one counts from now."""
+    old, moved = image.blueprint, {}
+    renamed = {spelled(before, old.states): spelled(after, new.states) for before, after in renamed.items()}
+    if unknown := next((name for name in renamed if name not in old.states), None):
+        return Refused(old.no_such_state(unknown))
+    for branch in image.branches.values():
+        if branch.state is None:
+            continue
+        if (state := renamed.get(branch.state, branch.state)) not in new.states:
+            return Refused(
+                f"under the new definition {new.no_such_state(state)} "
+                f"Say where the process belongs: migrate({{{branch.state!r}: ...}})."
+            )
+        try:
+            code.data.decode(branch.data)
+            fresh = code.deadlines(new, state, branch.data, now)
+        except Exception as error:
+            return Refused(f"it does not fit the new definition: {type(error).__name__}: {error}")
+        spent = {each.timer for each in old.leaving(branch.state)} - branch.deadlines.keys()
+        deadlines = {
+            timer: branch.deadlines.get(timer, due) for timer, due in fresh.items() if timer not in spent
+        }
+        moved[branch.number] = Entered(branch.number, state, deadlines=deadlines)
+    return Defined(new, moved)

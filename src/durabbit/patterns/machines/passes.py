@@ -1,0 +1,271 @@
+"""One pass: all that a start, a command, a timer or a merge sets off in one branch, until it rests.
+
+    state's work -> persist -> "entered" handlers -> CHECKPOINT -> forks -> automatic transition -> rest
+
+With THROW and a fired token the pass fails at the checkpoint. A failed pass leaves the branch in `error` if
+a command or a timer can still move it, and `terminated` otherwise.
+"""
+
+import asyncio
+import itertools
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import msgspec
+from msgspec import Raw, structs
+
+from durabbit.errors import ActivityFailed, PayloadTooLarge
+from durabbit.history import events as ev
+from durabbit.history.failures import Failure
+from durabbit.patterns.machines import calls
+from durabbit.patterns.machines.blueprint import AUTOMATIC, Call, Transition
+from durabbit.patterns.machines.image import (
+    ROOT,
+    UNCHANGED,
+    Branch,
+    Break,
+    Change,
+    Entered,
+    Faulted,
+    Forked,
+    Merged,
+    Rested,
+)
+from durabbit.patterns.machines.process import Merge, Process
+from durabbit.patterns.machines.protocol import Response, Setback
+from durabbit.runtime.api import detached, now, until
+from durabbit.values import CancellationTokenHandling, ProcessStatus
+
+MAX_TRANSITIONS = 1000
+MAX_SUBPROCESSES = 100
+
+
+class _Failed(Exception):
+    def __init__(self, setback: Setback) -> None:
+        self.setback = setback
+
+
+class Pass:
+    def __init__(
+        self, process: Process, branch: Branch, occasion: ev.Occasion, tally: Iterator[int] | None = None
+    ) -> None:
+        """`tally` counts transitions. A subprocess or a merge shares that of the pass that set it off."""
+        self._process = process
+        self._image = process.image
+        self._branch = branch
+        self._occasion = occasion
+        self._tally = tally or itertools.count(1)
+        self._merge: Transition | None = None
+        self.response = Response()
+
+    async def run(self, begin: Callable[[], Awaitable[None]]) -> None:
+        try:
+            await self._tell("status", status=ProcessStatus.RUNNING)
+            await begin()
+            await self._rest()
+        except _Failed as failed:
+            await self._fail(failed.setback)
+        except asyncio.CancelledError:
+            cancelled = Setback("the process was cancelled", Failure("CancelledError", ""))
+            self.response = Response(setback=cancelled, status=ProcessStatus.CANCELLED)
+            raise
+
+    # The ways to begin
+
+    async def enter(self, state: str, *, run_actions: bool = True) -> None:
+        await self._arrive(state, run_actions=run_actions)
+        await self.go_on()
+
+    async def trigger(self, transitions: Sequence[Transition]) -> None:
+        """For a command or a timer. If no condition holds, the branch stays where it is."""
+        await self._fork(transitions, automatic=False)
+        if (chosen := await self._select(transitions)) and not self._merges_by(chosen):
+            await self.enter(chosen.target)
+
+    async def proceed(self) -> None:
+        process, branch, blueprint = self._process, self._branch, self._image.blueprint
+        if self._image.break_requested:
+            process.record(Break(False))
+        if (state := branch.state) is None:
+            await self._arrive(blueprint.initial)
+        elif branch.revived:
+            self._decide(
+                lambda: Entered(
+                    ROOT, state, UNCHANGED, process.code.deadlines(blueprint, state, branch.data, now()), True
+                ),
+                f"the timers of state {state!r} could not be started",
+            )
+        await self.go_on()
+
+    async def take_in(self, merge: Merge) -> None:
+        self._fold(merge)
+        target = merge.transition.target
+        await (self.go_on() if merge.transition.fork or target == self._branch.state else self.enter(target))
+
+    async def go_on(self) -> None:
+        """From the checkpoint of the current state."""
+        branch = self._branch
+        while True:
+            self._checkpoint()
+            automatic = self._image.blueprint.leaving(branch.state, AUTOMATIC)
+            if not branch.forked:
+                await self._fork(automatic, automatic=True)
+            chosen = await self._select(automatic)
+            if branch.number == ROOT and self._image.break_requested:
+                self._process.record(Break(False))
+                return
+            if chosen is None or self._merges_by(chosen):
+                return
+            await self._arrive(chosen.target)
+
+    async def announce_cancellation(self) -> None:
+        self._process.record(Rested(ROOT, ProcessStatus.CANCELLED))
+        if self._image.blueprint.handlers.get("status"):
+            await detached(self._tell_regardless("status", status=ProcessStatus.CANCELLED))
+
+    # Its steps
+
+    async def _arrive(self, state: str, *, run_actions: bool = True) -> None:
+        process, branch, blueprint = self._process, self._branch, self._image.blueprint
+        if next(self._tally) > MAX_TRANSITIONS:
+            raise self._limit(
+                f"an endless loop of automatic transitions was stopped after {MAX_TRANSITIONS}", state
+            )
+        data = branch.data
+        for call in blueprint.states[state].work if run_actions else ():
+            result = await self._call(call, data, state=state)
+            data = data if result == ev.NULL else result
+
+        def entered() -> Entered:
+            if data is not branch.data or branch.state is None:
+                process.code.data.decode(data)
+            deadlines = process.code.deadlines(blueprint, state, data, now())
+            return Entered(branch.number, state, UNCHANGED if data == branch.data else data, deadlines)
+
+        self._decide(entered, f"state {state!r} could not be entered")
+        await self._tell("entered")
+
+    def _checkpoint(self) -> None:
+        token = self._token
+        if token and token.fired and self._image.blueprint.token_handling is CancellationTokenHandling.THROW:
+            summary = f"the pass was cancelled at the checkpoint of state {self._branch.state!r}"
+            raise _Failed(Setback(summary, Failure("CancelledError", token.reason or "")))
+
+    async def _fork(self, transitions: Sequence[Transition], *, automatic: bool) -> None:
+        forks = [
+            each for each in transitions if each.fork and (not each.when or await self._holds(each.when))
+        ]
+        if not forks:
+            return
+        if len(self._image.branches) + len(forks) > MAX_SUBPROCESSES + 1:
+            raise self._limit(f"a process can have {MAX_SUBPROCESSES} subprocesses at once", forks[0].target)
+        self._process.record(Forked(self._branch.number, forks, automatic))
+        for number, fork in enumerate(forks, self._image.numbered - len(forks) + 1):
+            subprocess = Pass(self._process, self._image.branches[number], self._occasion, self._tally)
+            self._process.spawn(subprocess.run(partial(subprocess.enter, fork.target)))
+
+    async def _select(self, transitions: Sequence[Transition]) -> Transition | None:
+        rivals = [each for each in transitions if not each.fork]
+        if unconditional := next((each for each in rivals if each.unconditional), None):
+            return unconditional
+        for each in rivals:
+            if each.when and await self._holds(each.when):
+                return each
+        return next((each for each in rivals if each.otherwise), None)
+
+    def _merges_by(self, transition: Transition) -> bool:
+        """For a subprocess, such a transition is its end, and it is the parent that takes it."""
+        if "merge" in transition.code and self._branch.number != ROOT:
+            self._merge = transition
+        return self._merge is not None
+
+    def _fold(self, merge: Merge) -> None:
+        process, branch = self._process, self._branch
+
+        def merged() -> Merged:
+            return Merged(
+                branch.number, process.code.merge(merge.transition, branch.data, merge.data, process.limit)
+            )
+
+        self._decide(merged, f"the merge of {merge.transition.key} failed")
+
+    async def _rest(self) -> None:
+        process, branch = self._process, self._branch
+        ends = self._merge is not None or (branch.state and self._image.blueprint.states[branch.state].final)
+        status = ProcessStatus.FINALIZED if ends else ProcessStatus.IDLE
+        if ends:
+            await self._let_subprocesses_rest()
+            process.closing.add(branch.number)
+            for merge in process.take_merges(branch):
+                self._fold(merge)
+        await self._tell("status", status=status)
+        process.record(Rested(branch.number, status))
+        self.response = Response(status=status)
+        if ends and branch.parent is not None and (by := self._merge or branch.fork) and "merge" in by.code:
+            process.merges.append(Merge(branch.parent, by, branch.data, self._occasion, self._tally))
+
+    async def _fail(self, setback: Setback) -> None:
+        process, branch = self._process, self._branch
+        self._note(setback)
+        commands = any(each.command for each in self._image.blueprint.leaving(branch.state))
+        status = ProcessStatus.ERROR if commands or branch.deadlines else ProcessStatus.TERMINATED
+        await self._tell_regardless("error", status=status, error=text_of(setback))
+        await self._tell_regardless("status", status=status)
+        if status is ProcessStatus.TERMINATED and branch.number != ROOT:  # The root's end cancels them.
+            await self._let_subprocesses_rest()
+        process.closing.discard(branch.number)
+        process.record(Rested(branch.number, status))
+        self.response = Response(setback=setback, status=status)
+
+    async def _let_subprocesses_rest(self) -> None:
+        await until(lambda: not any(map(self._process.is_busy, self._image.descendants(self._branch))))
+
+    # Calls to the user's code
+
+    @property
+    def _token(self) -> ev.PassToken | None:
+        token = self._occasion.token
+        return token and self._process.fired.get(token.key, token)
+
+    async def _call(self, call: Call, data: Raw, **facts: Any) -> Raw:
+        occasion = structs.replace(
+            self._occasion, **{"state": self._branch.state, "token": self._token} | facts
+        )
+        where = f"{call.name!r} failed in state {occasion.state!r}"
+        try:
+            return await calls.perform(call, data, occasion)
+        except ActivityFailed as error:
+            failure = Failure(error.error_type, error.message, error.traceback, error._answer)
+            raise _Failed(Setback(where, failure, call.name, error.attempts)) from None
+        except PayloadTooLarge as error:
+            raise _Failed(Setback(where, Failure(type(error).__name__, str(error)))) from None
+
+    async def _holds(self, condition: Call) -> bool:
+        return bool(msgspec.json.decode(await self._call(condition, self._branch.data)))
+
+    async def _tell(self, event: str, **facts: Any) -> None:
+        for handler in self._image.blueprint.handlers.get(event, ()):
+            await self._call(handler, self._branch.data, **facts)
+
+    async def _tell_regardless(self, event: str, **facts: Any) -> None:
+        """For a pass that has failed already, which a handler cannot make worse."""
+        for handler in self._image.blueprint.handlers.get(event, ()):
+            try:
+                await self._call(handler, self._branch.data, **facts)
+            except _Failed as failed:
+                self._note(failed.setback)
+
+    def _decide(self, decide: Callable[[], Change], what: str) -> None:
+        if problem := self._process.attempt(decide):
+            raise _Failed(Setback(what, problem))
+
+    def _note(self, setback: Setback) -> None:
+        self._process.record(Faulted(text_of(setback)))
+
+    def _limit(self, message: str, state: str) -> _Failed:
+        return _Failed(Setback(f"state {state!r} could not be entered", Failure("LimitReached", message)))
+
+
+def text_of(setback: Setback) -> str:
+    return ": ".join(filter(None, (setback.summary, setback.failure.type, setback.failure.message)))

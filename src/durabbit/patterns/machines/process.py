@@ -1,0 +1,71 @@
+"""A process in a worker's memory: its image, and what its passes share."""
+
+from collections.abc import Callable, Coroutine, Iterator
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from msgspec import Raw
+
+from durabbit.history import events as ev
+from durabbit.history.failures import Failure, failure_of
+from durabbit.patterns import private
+from durabbit.patterns.machines.blueprint import Transition
+from durabbit.patterns.machines.code import Code
+from durabbit.patterns.machines.image import CHANGES, Branch, Change, Image, Raised
+from durabbit.values import ProcessStatus
+
+ChangeT = TypeVar("ChangeT", bound=Change)
+
+
+@dataclass
+class Merge:
+    """A subprocess has ended, and its data waits for its parent to rest."""
+
+    parent: int
+    transition: Transition
+    data: Raw
+    occasion: ev.Occasion
+    tally: Iterator[int]
+
+
+@dataclass
+class Process:
+    image: Image
+    code: Code
+    limit: int
+    """Of the data's size."""
+    spawn: Callable[[Coroutine[Any, Any, None]], object]
+    fired: dict[str, ev.PassToken]
+    merges: list[Merge] = field(default_factory=list)
+    closing: set[int] = field(default_factory=set)
+    """The branches that are ending, whose subprocesses must begin no pass."""
+
+    def record(self, change: Change) -> None:
+        self.decide(lambda: change)
+
+    def decide(self, decide: Callable[[], ChangeT]) -> ChangeT:
+        change = private.mark(decide, CHANGES)
+        change.apply(self.image)
+        return change
+
+    def attempt(self, decide: Callable[[], Change]) -> Failure | None:
+        """For a decision that calls the user's code. What that raises is recorded in its place."""
+
+        def guarded() -> Change:
+            try:
+                return decide()
+            except Exception as error:
+                return Raised(failure_of(error))
+
+        change = self.decide(guarded)
+        return change.failure if isinstance(change, Raised) else None
+
+    def is_busy(self, branch: Branch) -> bool:
+        return branch.status is ProcessStatus.RUNNING or any(
+            each.parent == branch.number for each in self.merges
+        )
+
+    def take_merges(self, branch: Branch) -> list[Merge]:
+        own = [each for each in self.merges if each.parent == branch.number]
+        self.merges = [each for each in self.merges if each.parent != branch.number]
+        return own

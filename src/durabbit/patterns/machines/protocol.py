@@ -1,0 +1,45 @@
+"""What a client sends to a process, and what it gets back."""
+
+from typing import Literal
+
+import msgspec
+from msgspec import Raw, Struct
+
+from durabbit.definitions.messages import Signal
+from durabbit.history.events import NULL, PassToken
+from durabbit.history.failures import Failure
+
+REQUEST = "durabbit.request"
+BREAK: Signal[None] = Signal("durabbit.break")
+TOKEN_FIRED = Signal("durabbit.token_fired", PassToken)
+
+
+class Request(Struct, omit_defaults=True):
+    """Requests take their turns in order. "wait" does nothing, and so returns when the process rests."""
+
+    kind: Literal["command", "proceed", "set_state", "migrate", "wait"]
+    name: str = ""
+    """Of the command or the state."""
+    payload: Raw = NULL
+    actor: str | None = None
+    token: PassToken | None = None
+    run_actions: bool = True
+    states: dict[str, str] = {}
+
+
+class Setback(Struct, omit_defaults=True):
+    """Why a pass failed."""
+
+    summary: str
+    failure: Failure
+    activity: str | None = None
+    attempts: int = 1
+
+
+class Response(Struct, omit_defaults=True):
+    refusal: str | None = None
+    setback: Setback | None = None
+    status: str = ""
+
+
+read_request = msgspec.json.Decoder(Request).decode

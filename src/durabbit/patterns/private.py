@@ -1,0 +1,59 @@
+"""All that the patterns need of the runtime beyond the public workflow API."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec import Raw, Struct
+
+from durabbit.history import events as ev
+from durabbit.history.failures import Failure
+from durabbit.runtime.instance import current_instance
+
+StructT = TypeVar("StructT", bound=Struct)
+
+
+def mark(decide: Callable[[], StructT], decoder: "msgspec.json.Decoder[Any]") -> StructT:
+    """Put a decision in the history. Replay reads it from there, so the code behind it may change or go."""
+    instance = current_instance("mark")
+    if instance.marks:
+        marked = instance.marks.popleft()
+    else:
+        decision = decide()
+        name = str(decision.__struct_config__.tag)
+        marked = ev.Marked(at=instance.journal.now, name=name, value=Raw(ev.encode(decision)))
+    instance.journal.record(marked)
+    recorded: StructT = decoder.decode(marked.value)
+    return recorded
+
+
+def queue_updates(name: str, objection: Callable[[Raw], Failure | None]) -> Sequence[ev.UpdateRequested]:
+    """Keep updates in line until `take_update`. Like signals, those not taken pass to a continuation."""
+    return current_instance("queue_updates").mailbox.queue_updates(name, objection)
+
+
+def take_update() -> ev.UpdateRequested:
+    return current_instance("take_update").mailbox.take_update()
+
+
+def end_update(update: ev.UpdateRequested, result: object) -> None:
+    journal = current_instance("end_update").journal
+    journal.record(
+        ev.UpdateEnded(at=journal.now, name=update.name, key=update.key, result=Raw(ev.encode(result)))
+    )
+
+
+def app_settings() -> Any:
+    """The catalog of the app that runs this workflow."""
+    return current_instance("app_settings").program.app
+
+
+def time_left() -> float | None:
+    """What remains of the run's `timeout`."""
+    instance = current_instance("time_left")
+    started = instance.started
+    if started.timeout is None:
+        return None
+    return max(
+        started.timeout - (instance.journal.now - (started.not_before or started.at)).total_seconds(), 1e-3
+    )
