@@ -4,8 +4,10 @@ import asyncio
 import importlib
 import importlib.util
 import logging
+import os
 import signal
 import sys
+import threading
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from typing import Annotated
 
@@ -20,6 +22,7 @@ from durabbit.worker.settings import CONCURRENCY, GRACE, LEASE
 commands = typer.Typer()
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+_STRAGGLER_SECONDS = 2
 
 
 @commands.command()
@@ -49,6 +52,10 @@ def worker(
     loops = importlib.import_module("uvloop") if importlib.util.find_spec("uvloop") else asyncio
     with asyncio.Runner(loop_factory=loops.new_event_loop) as runner:
         runner.run(_serve(running))
+        # Closing the loop waits for every task and thread, also one whose attempt was given up.
+        deadline = threading.Timer(_STRAGGLER_SECONDS, _leave_stragglers)
+        deadline.start()
+    deadline.cancel()
     log.info("the worker has stopped")
 
 
@@ -72,3 +79,9 @@ def _stop(until_signal: asyncio.Timeout, number: signal.Signals) -> None:
     if until_signal.when() is None:
         log.info("stopping on %s", number.name)
         until_signal.reschedule(0)
+
+
+def _leave_stragglers() -> None:
+    log.warning("the worker has stopped, without waiting for code that ignores its cancellation")
+    sys.stdout.flush()
+    os._exit(0)

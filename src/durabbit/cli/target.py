@@ -1,18 +1,24 @@
 """The options that every command takes: which app, in which store, through which broker."""
 
+import asyncio
 import importlib
 import inspect
+import logging
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from functools import wraps
+from types import ModuleType
 from typing import Annotated, Concatenate, TypeAlias
 
 import typer
 
 from durabbit.app import App
 from durabbit.cli import text
-from durabbit.errors import ConfigurationError, Error
+from durabbit.cli.logs import log_to_stderr
+from durabbit.client.client import Client
+from durabbit.errors import ConfigurationError, Error, NotFound
 
 AppOption: TypeAlias = Annotated[
     str | None,
@@ -20,7 +26,7 @@ AppOption: TypeAlias = Annotated[
         "--app",
         "-A",
         metavar="APP",
-        help="module:attr, a module with an `app`, or (but for a worker) the app's name. Or DURABBIT_APP.",
+        help="module:attr, or a module with an `app`. Clients also take the app's name. Or DURABBIT_APP.",
     ),
 ]
 StoreOption: TypeAlias = Annotated[
@@ -65,8 +71,33 @@ class Target:
         hint = f" (try -A {module_name}:{others[0]})" if others else ""
         raise missing(f"module {module_name!r} has no durabbit.App called {attribute!r}{hint}")
 
+    def run(self, work: Callable[[Client], Awaitable[None]]) -> None:
+        """Do the work with a client, for which the app's name is enough."""
+        try:
+            app, no_code = self.load(), None
+        except _NoSuchCode as error:
+            app, no_code = App(self._reference), error
 
-def _import(name: str) -> object | None:
+        async def connect_and_work() -> None:
+            async with app.connect(store=self.store, broker=self.broker) as client:
+                # Otherwise a mistyped module would pass for an app that has no runs yet.
+                if no_code and not await _is_in_use(client):
+                    raise NotFound(f"{no_code}, and the store has no run or worker of an app of that name")
+                await work(client)
+
+        log_to_stderr(logging.WARNING)
+        asyncio.run(connect_and_work())
+
+
+async def _is_in_use(client: Client) -> bool:
+    store, app = client._backend.store, client._backend.app
+    return bool(
+        await store.workers(app)
+        or await store.runs(app, status=None, workflow=None, labels={}, before=None, limit=1)
+    )
+
+
+def _import(name: str) -> ModuleType | None:
     if sys.path[:1] != [os.getcwd()]:
         sys.path.insert(0, os.getcwd())
     try:
@@ -98,3 +129,13 @@ def targeted(function: Callable[Concatenate[Target, ...], None]) -> Callable[...
     command.__annotations__ = {each.name: each.annotation for each in (*own, *shared)}
     command.__name__, command.__doc__ = function.__name__, function.__doc__
     return command
+
+
+def connected(function: Callable[Concatenate[Client, ...], Awaitable[None]]) -> Callable[..., None]:
+    """Give an async command the three options, and a client as its first argument."""
+
+    @wraps(function)
+    def command(target: Target, **own: object) -> None:
+        target.run(lambda client: function(client, **own))
+
+    return targeted(command)

@@ -1,0 +1,65 @@
+"""`durabbit signal`, `query` and `update`."""
+
+from typing import Annotated, TypeAlias
+
+import typer
+
+from durabbit.cli import arguments, output
+from durabbit.cli.arguments import TAKES_JSON, IdArgument, JsonFlag
+from durabbit.cli.starting import tell_obstacles
+from durabbit.cli.steering import report
+from durabbit.cli.target import connected
+from durabbit.client.client import Client
+
+commands = typer.Typer()
+
+_Name: TypeAlias = Annotated[str, typer.Argument(metavar="NAME")]
+_Value: TypeAlias = Annotated[str, typer.Argument(metavar="JSON", help="The value.")]
+_Key: TypeAlias = Annotated[
+    str | None, typer.Option("--key", metavar="KEY", help="Calls with one key take effect once.")
+]
+
+
+@commands.command(context_settings=TAKES_JSON)
+@connected
+async def signal(
+    client: Client,
+    id: IdArgument,
+    name: _Name,
+    value: _Value = "null",
+    key: _Key = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Send a signal to a run."""
+    run = client.get(id)
+    await run.signal(name, arguments.payload(value, "the value"), key=key)
+    await report(run, f"was sent signal {name!r}", as_json)
+
+
+@commands.command()
+@connected
+async def query(
+    client: Client,
+    id: IdArgument,
+    name: _Name,
+    timeout: Annotated[float, arguments.duration_option("How long to wait for a worker.")] = 10,
+    as_json: JsonFlag = False,
+) -> None:
+    """Ask a run a question, and print the answer as JSON."""
+    output.json(await client.get(id).query(name, timeout=timeout))
+
+
+@commands.command(context_settings=TAKES_JSON)
+@connected
+async def update(
+    client: Client,
+    id: IdArgument,
+    name: _Name,
+    value: _Value = "null",
+    key: _Key = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Send an update to a run, and print its result as JSON."""
+    run, raw = client.get(id), arguments.payload(value, "the value")
+    await tell_obstacles(run)
+    output.json(await run.update(name, raw, key=key))

@@ -1,0 +1,68 @@
+"""What commands print on stdout: tables for people, and JSON for scripts."""
+
+import sys
+from collections.abc import Iterable, Sequence
+from datetime import datetime
+
+import msgspec
+
+from durabbit.cli import text
+from durabbit.values import Status
+
+_COLOURS = {
+    Status.RUNNING: "cyan",
+    Status.PAUSED: "yellow",
+    Status.STALLED: "bold red",
+    Status.COMPLETED: "green",
+    Status.FAILED: "red",
+    Status.TIMED_OUT: "red",
+}
+
+
+def line(message: str) -> None:
+    print(text.escaped(message))
+
+
+def json(value: object) -> None:
+    _write(_encoded(value))
+
+
+def json_array(items: Iterable[object]) -> None:
+    """An item to a line, which suits grep and diff as well as a parser."""
+    lines = ",\n".join(map(_encoded, items))
+    _write(f"[\n{lines}\n]" if lines else "[]")
+
+
+def _encoded(value: object) -> str:
+    return text.escaped_json(msgspec.json.encode(value).decode())
+
+
+def _write(document: str) -> None:
+    sys.stdout.buffer.write(f"{document}\n".encode())
+    sys.stdout.buffer.flush()
+
+
+def local_time(moment: datetime, precision: str = "seconds") -> str:
+    return moment.astimezone().replace(tzinfo=None).isoformat(" ", precision)
+
+
+def table(rows: Iterable[Sequence[str]], header: Sequence[str] = ()) -> None:
+    """No cell is cut or wrapped, so that an id can be copied and a line can be searched."""
+    # Rich is slow to import, and a worker never needs it.
+    from rich.console import Console
+    from rich.text import Text
+
+    def cell(value: str) -> Text:
+        return Text(text.escaped(value), _COLOURS.get(value, "") if isinstance(value, Status) else "")
+
+    cells = [[Text(title, "bold") for title in header]] if header else []
+    cells += [[cell(value) for value in row] for row in rows]
+    for column in list(zip(*cells, strict=True))[:-1]:
+        width = max(each.cell_len for each in column)
+        for each in column:
+            each.pad_right(width - each.cell_len)
+    console = Console(soft_wrap=True)
+    for row in cells:
+        joined = Text("  ").join(row)
+        joined.rstrip()
+        console.print(joined)

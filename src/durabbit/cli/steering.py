@@ -1,0 +1,100 @@
+"""The commands that change a run from outside its code."""
+
+from typing import Annotated, Any, TypeAlias
+
+import typer
+
+from durabbit.cli import output
+from durabbit.cli.arguments import IdArgument, JsonFlag
+from durabbit.cli.target import connected
+from durabbit.client.client import Client
+from durabbit.client.run import Run
+
+commands = typer.Typer()
+
+_Reason: TypeAlias = Annotated[str | None, typer.Option(metavar="TEXT", help="Kept in the history.")]
+
+
+@commands.command()
+@connected
+async def cancel(client: Client, id: IdArgument, reason: _Reason = None, as_json: JsonFlag = False) -> None:
+    """Cancel a run. Its cleanup runs."""
+    run = client.get(id)
+    ended = await _how_it_ended(run)
+    await run.cancel(reason)
+    await report(run, ended or "was asked to cancel", as_json)
+
+
+@commands.command()
+@connected
+async def terminate(
+    client: Client, id: IdArgument, reason: _Reason = None, as_json: JsonFlag = False
+) -> None:
+    """Close a run at once, with no cleanup."""
+    run = client.get(id)
+    ended = await _how_it_ended(run)
+    await run.terminate(reason)
+    await report(run, ended or "was terminated", as_json)
+
+
+@commands.command()
+@connected
+async def pause(client: Client, id: IdArgument, as_json: JsonFlag = False) -> None:
+    """Run no more of a run's code until it is resumed."""
+    run = client.get(id)
+    await run.pause()
+    await report(run, "was paused", as_json)
+
+
+@commands.command()
+@connected
+async def resume(client: Client, id: IdArgument, as_json: JsonFlag = False) -> None:
+    """Let a paused run go on."""
+    run = client.get(id)
+    await run.resume()
+    await report(run, "was resumed", as_json)
+
+
+@commands.command()
+@connected
+async def reset(
+    client: Client,
+    id: IdArgument,
+    to: Annotated[
+        str | None,
+        typer.Option(
+            metavar="POINT",
+            help="A position in the history, or a call's name. By default, what ended the run.",
+        ),
+    ] = None,
+    reason: _Reason = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Take a closed run up again from an earlier point."""
+    run = await client.get(id).reset(int(to) if to and to.strip().isdecimal() else to, reason=reason)
+    await report(run, "was reset", as_json)
+
+
+@commands.command()
+@connected
+async def delete(client: Client, id: IdArgument, as_json: JsonFlag = False) -> None:
+    """Delete a closed run and its history."""
+    run = client.get(id)
+    last = await run.describe()
+    await run.delete()
+    if as_json:
+        output.json(last)
+    else:
+        output.line(f"run {run.id!r} was deleted")
+
+
+async def report(run: Run[Any], what_happened: str, as_json: bool) -> None:
+    if as_json:
+        output.json(await run.describe())
+    else:
+        output.line(f"run {run.id!r} {what_happened}")
+
+
+async def _how_it_ended(run: Run[Any]) -> str | None:
+    info = await run.describe()
+    return f"had already ended: {info.status}" if info.closed_at else None

@@ -1,0 +1,91 @@
+"""The app that the command line's tests point at."""
+
+import asyncio
+import time
+from dataclasses import dataclass
+from decimal import Decimal
+from pathlib import Path
+
+import durabbit
+from tests.support.stacks import Ledger, daemon_app
+
+app = daemon_app()
+
+add = durabbit.Signal("add", int)
+finish = durabbit.Signal("finish")
+total = durabbit.Query("total", int)
+multiply = durabbit.Update("multiply", int, int)
+
+
+@dataclass
+class Line:
+    price: Decimal
+    count: int
+
+
+@app.workflow(labels={"team": "till"})
+async def bill(line: Line, *, tip: Decimal = Decimal(0)) -> Decimal:
+    return line.price * line.count + tip
+
+
+@app.workflow
+async def echo(value: object) -> object:
+    return value
+
+
+@app.workflow
+async def complain(message: str) -> None:
+    raise ValueError(message)
+
+
+@app.workflow
+async def tally() -> int:
+    count = 0
+
+    def times(factor: int) -> int:
+        nonlocal count
+        count *= factor
+        return count
+
+    async def keep_adding() -> None:
+        nonlocal count
+        async for amount in add:
+            count += amount
+
+    total.handle(lambda: count)
+    multiply.handle(times, validate=lambda factor: factor != 0)
+    adding = asyncio.create_task(keep_adding())
+    await finish.receive()
+    adding.cancel()
+    return count
+
+
+@app.workflow
+async def countdown(left: int) -> None:
+    if left:
+        countdown.continue_as_new(left - 1)
+
+
+@app.activity(retry=None)
+async def read(path: str) -> str:
+    return Path(path).read_text()
+
+
+@app.workflow
+async def fetch(path: str) -> str:
+    return await read(path)
+
+
+@app.activity
+async def work(ledger: str, manner: str) -> None:
+    Ledger(ledger).write(f"on {type(asyncio.get_running_loop()).__module__}")
+    Ledger(ledger).write("working")
+    if manner == "blocked":
+        await asyncio.to_thread(time.sleep, 3600)
+    while "go on" not in Ledger(ledger).lines():
+        await asyncio.sleep(0.01)
+
+
+@app.workflow
+async def job(ledger: str, manner: str) -> None:
+    await work(ledger, manner)
