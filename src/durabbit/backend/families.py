@@ -1,0 +1,89 @@
+"""Starts a run's children, and tells its relatives of its end. All of it is safe to repeat."""
+
+import contextlib
+import hashlib
+
+from durabbit.backend import launching, steering, tickets
+from durabbit.backend.backend import Backend
+from durabbit.backend.tickets import Ticket, WindUp
+from durabbit.errors import AlreadyStarted, NotFound, RunClosed
+from durabbit.history import events as ev
+from durabbit.history.relatives import Relatives
+from durabbit.ports.store import Run
+from durabbit.values import OnParentClose
+
+
+async def delete(backend: Backend, run: Run) -> None:
+    """A terminated run's relatives are known only from its history, so they are told before that goes."""
+    for task in await backend.store.tasks(run.run_id):
+        ticket = tickets.read_ticket(task.body)
+        if isinstance(ticket.job, WindUp) and ticket.job.relatives is None:
+            await Family(backend, run.run_id, ticket).wind_up(ticket.job)
+    await backend.store.delete([run.run_id])
+
+
+class Family:
+    def __init__(self, backend: Backend, run_id: str, ticket: Ticket) -> None:
+        self._backend = backend
+        self._run_id = run_id
+        self._ticket = ticket
+
+    def _child_run_id(self, child: ev.ChildScheduled) -> str:
+        unique = hashlib.blake2b(tickets.task_id(self._run_id, child.number).encode()).hexdigest()
+        return launching.new_run_id(child.at, unique)
+
+    async def start_child(self, child: ev.ChildScheduled) -> ev.Reply:
+        backend = self._backend
+        started = launching.first_event(
+            child.id, self._child_run_id(child), child.name, child.launch, backend.now()
+        )
+        started.parent = ev.Parent(self._ticket.id, self._run_id, child.number)
+        await launching.start(backend, wish := launching.Start(started, child.launch), self._ticket.trace)
+        if wish.joined:
+            await self._follow(wish.joined, started.parent)
+        run_id = (wish.joined or started).run_id
+        return ev.ChildStarted(
+            at=backend.now(), number=child.number, run_id=run_id, created=wish.joined is None
+        )
+
+    async def _follow(self, run: Run, follower: ev.Parent) -> None:
+        try:
+            await steering.post(self._backend, run, ev.RunFollowed(at=self._backend.now(), follower=follower))
+        except RunClosed:
+            closed = await steering.locate(self._backend, run.id, run.run_id)
+            assert closed.outcome is not None
+            await self._report(follower, ev.decode(closed.outcome))
+
+    async def _report(self, follower: ev.Parent, outcome: ev.Event) -> None:
+        assert isinstance(outcome, ev.AnyOutcome)
+        news = ev.ChildClosed(at=self._backend.now(), number=follower.number, outcome=outcome)
+        with contextlib.suppress(NotFound, RunClosed):
+            await steering.post(
+                self._backend, await steering.locate(self._backend, follower.id, follower.run_id), news
+            )
+
+    async def wind_up(self, job: WindUp) -> None:
+        relatives, outcome = (job.relatives, job.outcome) if job.relatives else await self._read_relatives()
+        if outcome is not None:
+            for follower in relatives.followers:
+                await self._report(follower, outcome)
+        tasks = await self._backend.store.tasks(self._run_id) if relatives.children else []
+        starting = {task.id for task in tasks}
+        for child in relatives.children.values():
+            with contextlib.suppress(AlreadyStarted, NotFound):
+                if tickets.task_id(self._run_id, child.number) in starting:
+                    await self.start_child(child)  # Else its own errand could start it after this one ends.
+                await self._close_child(child)
+
+    async def _read_relatives(self) -> tuple[Relatives, ev.Event | None]:
+        relatives, loaded = Relatives(), await self._backend.load((self._run_id, 0))
+        if loaded is None or loaded.run.outcome is None:
+            return relatives, None
+        for body in (*loaded.events, *loaded.inbox):
+            relatives.observe(ev.decode(body))
+        return relatives, ev.decode(loaded.run.outcome)
+
+    async def _close_child(self, child: ev.ChildScheduled) -> None:
+        run = await steering.locate(self._backend, child.id, self._child_run_id(child))
+        close = steering.terminate if child.on_parent_close is OnParentClose.TERMINATE else steering.cancel
+        await close(self._backend, run, f"its parent {self._ticket.id!r} has ended", self._ticket.trace)
