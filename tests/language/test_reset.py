@@ -1,0 +1,250 @@
+import asyncio
+from datetime import timedelta
+
+import pytest
+
+import durabbit
+from durabbit.testing import environment
+from tests.support.waiting import becomes, kinds, reaches
+
+HOUR = 3600
+
+number = durabbit.Signal("number", int)
+add = durabbit.Update("add", int, int)
+
+
+class Steps:
+    """Three activities that note when they run, and fail while they are broken."""
+
+    def __init__(self, app):
+        self.ran, self.broken = [], set()
+        self.a, self.b, self.c = [app.activity(name=name, retry=None)(self._step(name)) for name in "abc"]
+
+    def _step(self, name):
+        async def step() -> str:
+            self.ran.append(name)
+            if name in self.broken:
+                raise ValueError(f"{name} is broken")
+            return name
+
+        return step
+
+
+async def test_a_failed_run_goes_on_from_the_activity_that_failed(app):
+    steps = Steps(app)
+    steps.broken.add("b")
+
+    @app.workflow(labels={"kept": "yes"})
+    async def job() -> str:
+        return await steps.a() + await steps.b() + await steps.c()
+
+    async with app.worker() as client:
+        run = await client.start(job)
+        await becomes(run, "failed")
+        await becomes(await run.reset(), "failed")
+        steps.broken.clear()
+        await run.reset(reason="mended")
+        assert await run.result() == await client.get(run.id).result() == "abc"
+        assert steps.ran == list("abbbc")
+        listed = [info.status async for info in client.list(labels={"kept": "yes"})]
+        assert listed == ["completed", "failed", "failed"]
+        await durabbit.testing.replay(app, await run.history())
+
+
+async def test_a_run_can_be_reset_to_a_name_or_to_any_position(app):
+    steps = Steps(app)
+
+    @app.workflow
+    async def job() -> str:
+        first = await steps.a()
+        await asyncio.sleep(0.001)
+        return first + await steps.b() + str(await number.receive())
+
+    async with app.worker() as client:
+        original = await client.start(job.with_signal(number, 7))
+        await original.result()
+        recorded = await kinds(original)
+        ends = [index for index, kind in enumerate(recorded) if kind == "activity_completed"]
+        points = {
+            n: [name for name, end in zip("ab", ends, strict=True) if end >= n] for n in range(len(recorded))
+        }
+        for to, repeated in {**points, "a": ["a", "b"], " b\n": ["b"]}.items():
+            run = await client.start(job.with_signal(number, 7))
+            await run.result()
+            steps.ran.clear()
+            assert await (await run.reset(to)).result() == "ab7"
+            assert steps.ran == repeated, to
+            assert sorted(await kinds(run)) == sorted([*recorded, "run_reset"]), to
+
+
+async def test_a_reset_that_cannot_be_done_says_why(app):
+    steps = Steps(app)
+
+    @app.workflow(id="job")
+    async def job() -> None:
+        await steps.a()
+        await number.receive()
+
+    async with app.worker() as client:
+        run = await client.start(job)
+        await reaches(run, "activity_completed")
+        with pytest.raises(durabbit.RunOpen, match="terminate it first"):
+            await run.reset()
+        await run.terminate()
+        for to, cause in [
+            ("A", "Did you mean 'a'"),
+            (99, "from 0 to 4"),
+            (-1, "from 0 to 4"),
+            (True, "True"),
+        ]:
+            with pytest.raises(durabbit.ConfigurationError, match=cause):
+                await run.reset(to)
+        await client.start(job)
+        with pytest.raises(durabbit.AlreadyStarted, match="newer run"):
+            await run.reset()
+
+
+@pytest.mark.parametrize("stop", ["cancel", "terminate"])
+async def test_a_stopped_run_goes_on_with_its_signals_and_updates(timeless, stop):
+    steps = Steps(timeless)
+
+    @timeless.workflow
+    async def job() -> list[int]:
+        values = []
+        add.handle(lambda value: values.append(value) or value)
+        await steps.a()
+        for _ in range(2):
+            values.append(await number.receive())
+        return values
+
+    async with environment(timeless) as env:
+        run = await env.start(job)
+        await env.advance(0)
+        await run.signal(number, 1)
+        await run.update(add, 2)
+        await getattr(run, stop)()
+        await env.advance(0)
+        await run.reset()
+        await run.signal(number, 3)
+        assert await run.result() == [1, 2, 3]
+        assert steps.ran == ["a"]
+        assert await (await run.reset("a")).result() == [2, 1, 3], "the update now comes while `a` runs"
+
+
+async def test_a_failure_that_the_run_got_over_is_not_taken_for_its_cause(timeless):
+    steps, mended = Steps(timeless), False
+    steps.broken.add("a")
+
+    @timeless.workflow
+    async def job() -> str:
+        try:
+            await steps.a()
+        except durabbit.ActivityFailed:
+            await steps.b()
+        if not mended:
+            raise ValueError("a bug in the workflow")
+        return await steps.c()
+
+    async with environment(timeless) as env:
+        run = await env.start(job)
+        await becomes(run, "failed")
+        mended = True
+        assert await (await run.reset()).result() == "c"
+        assert steps.ran == list("abc")
+
+
+async def test_a_run_that_failed_through_a_child_starts_that_child_again(timeless):
+    steps = Steps(timeless)
+    steps.broken.add("b")
+
+    @timeless.workflow
+    async def child() -> str:
+        return await steps.b()
+
+    @timeless.workflow
+    async def parent() -> str:
+        return await steps.a() + await child()
+
+    async with environment(timeless) as env:
+        run = await env.start(parent)
+        await becomes(run, "failed")
+        steps.broken.clear()
+        assert await (await run.reset()).result() == "ab"
+        assert steps.ran == list("abb")
+
+
+async def test_the_name_of_a_child_that_was_cancelled_means_its_start(timeless):
+    @timeless.workflow
+    async def child() -> None:
+        await asyncio.sleep(2 * HOUR)
+
+    @timeless.workflow
+    async def parent() -> None:
+        await asyncio.wait_for(child(), patience)
+
+    async with environment(timeless) as env:
+        patience = HOUR
+        run = await env.start(parent)
+        with pytest.raises(durabbit.WorkflowFailed, match="TimeoutError"):
+            await run.result()
+        patience = 3 * HOUR
+        await (await run.reset("child")).result()
+        assert [info.status async for info in env.list(workflow=child)] == ["completed", "cancelled"]
+
+
+@pytest.mark.parametrize("first_call", [True, False])
+async def test_a_reset_to_a_child_that_completed_runs_it_again(timeless, first_call):
+    steps = Steps(timeless)
+
+    @timeless.workflow
+    async def child() -> str:
+        return await steps.b()
+
+    @timeless.workflow
+    async def parent() -> str:
+        await asyncio.sleep(0 if first_call else HOUR)
+        return await child()
+
+    async with environment(timeless) as env:
+        run = await env.start(parent)
+        await run.result()
+        assert await (await run.reset("child")).result() == "b"
+        assert steps.ran == list("bb")
+        await durabbit.testing.replay(timeless, await run.history())
+
+
+async def test_a_signal_that_came_before_its_deadline_still_does(timeless):
+    @timeless.workflow
+    async def job() -> int:
+        return await asyncio.wait_for(number.receive(), HOUR)
+
+    async with environment(timeless) as env:
+        run = await env.start(job)
+        await env.advance(60)
+        await run.signal(number, 7)
+        await env.advance(10 * HOUR)
+        await run.reset((await kinds(run)).index("signal_received"))
+        assert await run.result() == 7
+
+
+async def test_a_reset_run_has_its_whole_timeout_again_and_draws_new_ids(timeless):
+    @timeless.workflow(timeout=HOUR)
+    async def job() -> None:
+        ids = [durabbit.uuid()]
+        durabbit.Query("ids").handle(lambda: ids)
+        async for _ in number:
+            ids.append(durabbit.uuid())
+
+    async with environment(timeless) as env:
+        run = await env.start(job)
+        await env.advance(0)
+        for each in range(2):
+            await run.signal(number, each)
+        await env.advance(10 * HOUR)
+        old, began = await run.query("ids"), env.now
+        await run.reset(3)
+        with pytest.raises(durabbit.WorkflowTimedOut):
+            await run.result()
+        assert env.now - began == timedelta(hours=1)
+        new = await run.query("ids")
+        assert [before == after for before, after in zip(old, new, strict=True)] == [True, True, False]
