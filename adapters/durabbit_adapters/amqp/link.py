@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 
 import aio_pika
 from aio_pika.abc import AbstractChannel, AbstractConnection, AbstractIncomingMessage, AbstractQueue
-from aiormq.exceptions import AMQPError, PublishError
+from aiormq.exceptions import AMQPError, DeliveryError
 
 from durabbit.ports.transport import Delivery, Wiring
 from durabbit_adapters.amqp.topology import DEAD, Topology
@@ -20,8 +20,9 @@ _CLOSE_SECONDS = 2
 
 
 class _Delivery:
-    def __init__(self, message: AbstractIncomingMessage) -> None:
+    def __init__(self, link: "Link", message: AbstractIncomingMessage) -> None:
         self.body = message.body
+        self._link = link
         self._message = message
 
     async def ack(self) -> None:
@@ -30,21 +31,23 @@ class _Delivery:
 
     async def reject(self) -> None:
         with contextlib.suppress(*FAULTS):
+            await self._link.declare(DEAD)  # Were it deleted, the broker would drop the message.
             await self._message.reject()
 
 
 class Link:
-    def __init__(self, wiring: Wiring) -> None:
+    def __init__(self, wiring: Wiring, address: str) -> None:
         self.broken: asyncio.Future[object] = asyncio.get_running_loop().create_future()
         """Resolves to the cause."""
         self._wiring = wiring
+        self._address = address
         self._topology = Topology(wiring.app)
         self._connections: list[AbstractConnection] = []
         self._queues: dict[str, AbstractQueue] = {}
         self._consumers: dict[str, str] = {}
         self._declaring = asyncio.Lock()
 
-    async def connect(self, url: str, address: str) -> None:
+    async def connect(self, url: str) -> None:
         # A memory or disk alarm blocks a connection that publishes, so consuming has its own.
         self._inbound = await self._channel(url, "consumer")
         outbound = await self._channel(url, "publisher")
@@ -54,11 +57,14 @@ class Link:
         )
         self._exchange = await outbound.declare_exchange(self._topology.exchange, durable=True)
         # The broker may still hold the queue of the last link, so each has a new name.
-        own = await self._inbound.declare_queue(
+        self._own = await self._inbound.declare_queue(
             self._topology.queue(f"process.{uuid.uuid4().hex}"), exclusive=True
         )
-        await own.bind(self._topology.exchange, address)
-        await own.consume(self._on_own_message, no_ack=True)
+        await self.bind_address()
+        await self._own.consume(self._on_own_message, no_ack=True)
+
+    async def bind_address(self) -> None:
+        await self._own.bind(self._topology.exchange, self._address)
 
     async def _channel(self, url: str, role: str) -> AbstractChannel:
         name = f"durabbit {self._wiring.app} {role}"
@@ -85,24 +91,28 @@ class Link:
         async with self._declaring:
             for each in (DEAD, key):
                 if each not in self._queues:
-                    name, arguments = self._topology.queue(each), self._topology.arguments(each)
-                    queue = await self._inbound.declare_queue(name, durable=True, arguments=arguments)
-                    await queue.bind(self._topology.exchange, each)
-                    self._queues[each] = queue
+                    self._queues[each] = await self.declare(each)
             return self._queues[key]
+
+    async def declare(self, key: str) -> AbstractQueue:
+        name, arguments = self._topology.queue(key), self._topology.arguments(key)
+        queue = await self._inbound.declare_queue(name, durable=True, arguments=arguments)
+        await queue.bind(self._topology.exchange, key)
+        return queue
 
     async def publish(self, key: str, body: bytes, headers: Mapping[str, str]) -> None:
         if key not in self._queues:
             await self._declared(key)
         try:
             await self._exchange.publish(_message(body, headers, persistent=True), key)
-        except PublishError:  # The queue has been deleted.
+        except DeliveryError:  # The queue has been deleted, or is being.
             self._queues.pop(key, None)
             await self._declared(key)
             await self._exchange.publish(_message(body, headers, persistent=True), key)
 
     async def send(self, address: str, body: bytes, headers: Mapping[str, str]) -> None:
-        await self._exchange.publish(_message(body, headers, persistent=False), address, mandatory=False)
+        with contextlib.suppress(DeliveryError):  # The process is just leaving, and its queue with it.
+            await self._exchange.publish(_message(body, headers, persistent=False), address, mandatory=False)
 
     async def match(self, handlers: Mapping[str, Callable[[Delivery], None]]) -> None:
         """Consume these queues and no others."""
@@ -113,7 +123,7 @@ class Link:
             async def on_message(
                 message: AbstractIncomingMessage, handler: Callable[[Delivery], None] = handlers[key]
             ) -> None:
-                handler(_Delivery(message))
+                handler(_Delivery(self, message))
 
             self._consumers[key] = await (await self._declared(key)).consume(on_message)
 

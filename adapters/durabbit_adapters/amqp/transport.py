@@ -9,21 +9,25 @@ from contextvars import ContextVar
 
 from aiormq import exceptions
 
+from durabbit.backend.outage import OutageLog
 from durabbit.errors import ConfigurationError, Unavailable
 from durabbit.ports import registry
 from durabbit.ports.transport import Delivery, Wiring
-from durabbit.telemetry.logs import log
 from durabbit_adapters.amqp.link import FAULTS, Link
 
 _CONNECT_SECONDS = 10
 _OPEN_SECONDS = 3
 _REQUEST_SECONDS = 30
+_REBIND_SECONDS = 5.0
+_SHORTEST_PAUSE = 0.05
 _LONGEST_PAUSE = 1.0
 _REFUSALS = (
     exceptions.AuthenticationError,
     exceptions.ProbableAuthenticationError,
     exceptions.IncompatibleProtocolError,
     exceptions.ChannelAccessRefused,
+    exceptions.ConnectionNotAllowed,
+    ValueError,  # A certificate that fails its check is one too.
 )
 
 # aiormq logs each failed connect, and a traceback for each lost one. For our own, we say it once.
@@ -37,13 +41,16 @@ class AmqpTransport:
     def __init__(self, url: str, wiring: Wiring) -> None:
         self.address = uuid.uuid4().hex
         self._shown = registry.shown(url, "broker")
+        if not url.startswith(("amqp://", "amqps://")):  # aiormq would take amqp+ssl:// as plain text.
+            raise ConfigurationError(f"the broker URL {self._shown} must begin amqp://, or amqps:// for TLS")
         self._url = url
         self._wiring = wiring
         self._link: Link | None = None
         self._keeper: asyncio.Task[None] | None = None
         self._handlers: dict[str, Callable[[Delivery], None]] = {}
         self._matching = asyncio.Lock()
-        self._away = False
+        self._outage = OutageLog("broker")
+        self._pause = _SHORTEST_PAUSE
 
     async def open(self) -> None:
         first_try: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -51,7 +58,7 @@ class AmqpTransport:
         try:
             await asyncio.wait_for(first_try, _OPEN_SECONDS)
         except TimeoutError:
-            self._report("it does not answer")
+            self._outage.away(self._explained("it does not answer"))
 
     async def close(self) -> None:
         if self._keeper:
@@ -96,28 +103,25 @@ class AmqpTransport:
 
     async def _keep_linked(self, first_try: asyncio.Future[None]) -> None:
         _is_ours.set(True)
-        pause = 0.05
         while True:
-            link = Link(self._wiring)
+            link = Link(self._wiring, self.address)
             try:
-                cause = await self._hold(link, first_try)
+                error = self._explained(await self._hold(link, first_try))
             finally:
                 self._link = None
                 await link.close()
             if not first_try.done():
-                if _is_refusal(cause):
-                    first_try.set_exception(
-                        ConfigurationError(f"RabbitMQ at {self._shown} refused: {_text(cause)}")
-                    )
+                if isinstance(error, ConfigurationError):
+                    first_try.set_exception(error)
                     return
                 first_try.set_result(None)
-            pause = min(2 * pause, _LONGEST_PAUSE) if self._away else 0.05
-            self._report(cause)
-            await asyncio.sleep(pause)
+            self._outage.away(error)
+            await asyncio.sleep(self._pause)
+            self._pause = min(2 * self._pause, _LONGEST_PAUSE)
 
     async def _hold(self, link: Link, first_try: asyncio.Future[None]) -> object:
         """Returns why the link could not be made, or has ended."""
-        connected = asyncio.wait_for(link.connect(self._url, self.address), _CONNECT_SECONDS)
+        connected = asyncio.wait_for(link.connect(self._url), _CONNECT_SECONDS)
         [failure] = await asyncio.gather(connected, return_exceptions=True)
         if failure:
             return failure
@@ -125,22 +129,35 @@ class AmqpTransport:
         await self._match_consumers()
         if not first_try.done():
             first_try.set_result(None)
-        if self._away and not link.broken.done():
-            self._away = False
-            log.warning("the broker is back")
-        return await asyncio.shield(link.broken)
+        if not link.broken.done():
+            self._outage.back()
+        while not (await asyncio.wait([link.broken], timeout=_REBIND_SECONDS))[0]:
+            self._pause = _SHORTEST_PAUSE
+            # A deleted exchange takes its bindings with it, and the broker tells nobody.
+            with contextlib.suppress(Unavailable):
+                async with self._linked():
+                    await link.bind_address()
+        return link.broken.result()
 
-    def _report(self, cause: object) -> None:
-        if not self._away:
-            self._away = True
-            log.warning(
-                "waiting for the broker at %s: %s. Meanwhile work goes through the store, a little late.",
-                *(self._shown, _text(cause)),
-            )
+    def _explained(self, cause: object) -> ConfigurationError | Unavailable:
+        if reason := _refusal(cause):
+            return ConfigurationError(f"RabbitMQ at {self._shown} cannot be used: {reason}")
+        return Unavailable(
+            f"RabbitMQ at {self._shown} is away: {_text(cause)}. "
+            "Meanwhile work goes through the store, a little late."
+        )
 
 
-def _is_refusal(cause: object) -> bool:
-    return isinstance(cause, (*_REFUSALS, ValueError)) or "NOT_ALLOWED" in str(cause)
+def _refusal(cause: object) -> str | None:
+    """What is wrong, if trying again will not help."""
+    if isinstance(cause, exceptions.InvalidFrameError) and "Connection.OpenOk" in str(cause):
+        return "the virtual host does not exist, or this user has no access to it"  # aiormq drops the reply.
+    for error in (cause, getattr(cause, "__cause__", None)):
+        if isinstance(error, FileNotFoundError):
+            return "the URL's cafile, certfile or keyfile does not exist"
+        if isinstance(error, _REFUSALS):
+            return _text(error)
+    return None
 
 
 def _text(cause: object) -> str:

@@ -102,14 +102,17 @@ WITH asked AS (
 ), stored AS (
     INSERT INTO durabbit.inbox SELECT * FROM moved
 )
-SELECT CASE
+SELECT run_id, CASE
     WHEN run_id IN (SELECT run_id FROM moved) THEN 'posted'
-    WHEN run_id IN (SELECT run_id FROM post)
-        OR (SELECT true FROM durabbit.keys k WHERE k.run_id = asked.run_id AND k.key = asked.key) THEN 'duplicate'
+    WHEN run_id IN (SELECT run_id FROM post) THEN 'duplicate'
     WHEN run_id IN (SELECT run_id FROM open) THEN 'full'
     ELSE 'closed'
 END
-FROM asked ORDER BY n;
+FROM asked;
+
+-- name: known_keys
+SELECT run_id FROM unnest($1::text[], $2::text[]) AS asked(run_id, key)
+WHERE (SELECT true FROM durabbit.keys k WHERE k.run_id = asked.run_id AND k.key = asked.key);
 
 -- name: reply
 SELECT reply FROM durabbit.keys WHERE run_id = $1 AND key = $2;
@@ -188,8 +191,10 @@ WITH deleted AS (
     DELETE FROM durabbit.inbox WHERE run_id = ANY(ARRAY(TABLE deleted))
 ), keys AS (
     DELETE FROM durabbit.keys WHERE run_id = ANY(ARRAY(TABLE deleted))
+), tasks AS (
+    DELETE FROM durabbit.tasks WHERE run_id = ANY(ARRAY(TABLE deleted)) AND NOT errand
 )
-DELETE FROM durabbit.tasks WHERE run_id = ANY(ARRAY(TABLE deleted)) AND NOT errand;
+TABLE deleted;
 
 -- name: prunable
 SELECT run_id FROM durabbit.runs r

@@ -20,7 +20,9 @@ from durabbit.ports.store import (
 )
 from durabbit.values import Status
 from durabbit_adapters import sql
-from durabbit_adapters.postgres.database import Database
+from durabbit_adapters.postgres.database import Database, Fetch
+
+_REFUSED = ("full", "closed")
 
 
 def _columns(width: int, rows: Sequence[tuple[Any, ...]]) -> list[tuple[Any, ...]]:
@@ -82,7 +84,13 @@ class PostgresStore:
 
     async def post(self, posts: Sequence[Post]) -> list[str]:
         rows = [(post.run_id, post.body, post.due, post.key, post.bounded, post.reply) for post in posts]
-        return [row[0] for row in await self._fetch("post", *_columns(6, rows))]
+        answers = dict(await self._fetch("post", *_columns(6, rows)))
+        # A second statement sees the key of any post that the first had to wait for.
+        if refused := [
+            (p.run_id, p.key) for p in posts if p.key is not None and answers[p.run_id] in _REFUSED
+        ]:
+            answers |= {row[0]: "duplicate" for row in await self._fetch("known_keys", *_columns(2, refused))}
+        return [answers[post.run_id] for post in posts]
 
     async def reply(self, run_id: str, key: str) -> bytes | None:
         return next((row[0] for row in await self._fetch("reply", run_id, key)), None)
@@ -96,7 +104,7 @@ class PostgresStore:
 
     async def terminate(self, run_id: str, status: str, event: bytes, errand: NewTask) -> Changed | None:
         # The second statement sees the tasks of any step that the first had to wait for.
-        async with self._database.transaction() as fetch:
+        async def close_run(fetch: Fetch) -> Changed | None:
             rows = await fetch(
                 "terminate", run_id, status, event, errand.id, errand.route, errand.body, errand.due
             )
@@ -106,6 +114,8 @@ class PostgresStore:
             return Changed(
                 True, [(id, holder) for id, holder in await fetch("end_tasks", run_id, route)], watchers
             )
+
+        return await self._database.transact(close_run)
 
     async def watch(self, run_ids: Sequence[str], address: str) -> None:
         await self._fetch("watch", run_ids, address)
@@ -118,9 +128,8 @@ class PostgresStore:
 
     async def prune(self, app: str, before: float, limit: int) -> int:
         await self._fetch("trim", app, before, limit)
-        if old := [row[0] for row in await self._fetch("prunable", app, before, limit)]:
-            await self.delete(old)
-        return len(old)
+        old = [row[0] for row in await self._fetch("prunable", app, before, limit)]
+        return len(await self._fetch("delete", old)) if old else 0
 
     async def claim_runs(self, run_ids: Sequence[str], holder: str, lease: float) -> set[str]:
         return {row[0] for row in await self._fetch("claim_runs", run_ids, holder, lease)}

@@ -98,4 +98,4 @@ WITH moved AS (
         FOR UPDATE SKIP LOCKED
     ))
 )
-SELECT min(expires) FROM durabbit.tasks WHERE expires > {clock};
+SELECT (SELECT expires FROM durabbit.tasks WHERE expires > {clock} ORDER BY expires LIMIT 1);

@@ -85,7 +85,7 @@ class Tables(ABC):
         self._append(run.run_id, 0, run.events)
         for n, (body, key) in enumerate(run.inbox, 1):
             self._query("add_entry", run_id=run.run_id, n=n, body=body)
-            if key:
+            if key is not None:
                 self._query("add_key", run_id=run.run_id, key=key, reply=None)
         return True
 
@@ -144,7 +144,7 @@ class Tables(ABC):
         if post.bounded and not has_room[0][0]:
             return "full"
         self._enter(post.run_id, post.body, post.due, post.bounded)
-        if post.key:
+        if post.key is not None:
             self._query("add_key", run_id=post.run_id, key=post.key, reply=post.reply)
         return "posted"
 
@@ -247,7 +247,7 @@ class Tables(ABC):
             self._query("delete_task", task_id=lease.task_id)
         for task in step.new_tasks:
             self._query("add_task", run_id=run_id, **asdict(task))
-        if step.outcome:
+        if step.outcome is not None:
             return Changed(bool(more), self._end_tasks(run_id, route), json.loads(watchers))
         cancelled = [
             self._query("cancel_task", task_id=task_id, route=route) for task_id in step.cancel_tasks
@@ -301,7 +301,7 @@ class Tables(ABC):
             return False
         if not (requeue and self._query("requeue", **asdict(lease), **asdict(requeue))):
             self._query("delete_task", task_id=lease.task_id)
-        if settlement.event:
+        if settlement.event is not None:
             self._enter(settlement.run_id, settlement.event, settlement.wake)
         return True
 

@@ -38,12 +38,12 @@ def shown(url: str, role: str) -> str:
     if (
         parts is None
         or not _AUTHORITY.fullmatch(parts.netloc)
-        or "@" in parts.path + parts.fragment
-        or ("@" in parts.query and "@" not in parts.netloc and ":" in parts.netloc)
+        or "@" in parts.path + parts.query + parts.fragment
+        or any(int(port) >= 2**16 for port in re.findall(r":(\d+)(?:,|$)", parts.netloc.rpartition("@")[2]))
     ):
         raise ConfigurationError(
-            f"the {role} URL is not of the form {_EXAMPLES[role]}. A port must be a number, and the marks "
-            "@ / ? # in a password must be written %40 %2F %3F %23."
+            f"the {role} URL is not of the form {_EXAMPLES[role]}. A port is a number up to 65535. "
+            "In a name or a password, write @ / ? # [ ] % as %40 %2F %3F %23 %5B %5D %25."
         )
     return re.sub(r"(://[^:/@]*):[^/]*@", r"\1:***@", url).partition("?")[0]
 

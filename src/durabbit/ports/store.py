@@ -136,7 +136,7 @@ class Step(Struct, kw_only=True):
 
     It releases the run's holder, and leaves it due now if the inbox holds more, unless it `waits`. A
     cancelled task moves to its run's route and, unless held, is due now. Closing a run cancels the tasks
-    that are held and deletes the others, errands aside.
+    that are held and deletes the others, errands aside. A step that closes the run adds only errands.
     """
 
     run_id: str
@@ -222,7 +222,8 @@ class Store(Protocol):
     async def open(self) -> str:
         """Connect, apply the migrations that are missing, and return the database's lasting identity."""
 
-    async def close(self) -> None: ...
+    async def close(self) -> None:
+        """May be called twice, and when `open` has failed or was never called."""
 
     async def now(self) -> float: ...
 
@@ -276,7 +277,7 @@ class Store(Protocol):
         """Post the event, close the run with it as the outcome, and add the errand. None if closed."""
 
     async def watch(self, run_ids: Sequence[str], address: str) -> None:
-        """Add to the watchers of each run that is open."""
+        """Add to the watchers of each run that is open. Only the last hundred need be kept."""
 
     async def outcomes(self, run_ids: Sequence[str]) -> dict[str, bytes | None]:
         """The outcome of each run that exists."""
@@ -287,7 +288,7 @@ class Store(Protocol):
     async def prune(self, app: str, before: float, limit: int) -> int:
         """Delete up to `limit` runs that closed before this time and have no task, and count them.
 
-        Of up to `limit` open runs, also delete the histories that ended before it, and the keys as old.
+        Of up to `limit` runs with histories that ended before it, also delete those, and the keys as old.
         """
 
     # Runs, from a worker

@@ -1,0 +1,107 @@
+"""Short ways to make and read a store's rows. A run's id is its run id, unless a test says otherwise."""
+
+from typing import Any
+
+from msgspec.structs import replace
+
+from durabbit.ports.store import Changed, Loaded, NewRun, NewTask, Post, Run, Step, Store, Task
+
+APP = "shop"
+HOME = "shop/default/runs/order"
+WORK = "shop/default/activities/charge"
+ELSEWHERE = "shop/other/activities/ship"
+
+HOUR = 3600.0
+PAST = 1_000_000_000.0
+FUTURE = 4_000_000_000.0
+NEVER = 2 * FUTURE
+
+
+def new_run(run_id: str, **changes: Any) -> NewRun:
+    plain = NewRun(
+        run_id=run_id,
+        app=APP,
+        id=run_id,
+        generation=1,
+        workflow="order",
+        route=HOME,
+        events=[b"started"],
+        due=FUTURE,
+        room=1000,
+    )
+    return replace(plain, **changes)
+
+
+def new_task(id: str, **changes: Any) -> NewTask:
+    return replace(NewTask(id=id, route=WORK, body=b"ticket", due=FUTURE), **changes)
+
+
+async def start(store: Store, *run_ids: str, **changes: Any) -> None:
+    assert all(await store.start([new_run(run_id, **changes) for run_id in run_ids]))
+
+
+async def start_with(store: Store, *tasks: NewTask, run_id: str = "r") -> None:
+    await start(store, run_id)
+    await advance(store, run_id, new_tasks=list(tasks))
+
+
+async def loaded(store: Store, run_id: str, position: int = 0) -> Loaded:
+    [found] = await store.load([(run_id, position)])
+    assert found is not None, f"the store has no run {run_id!r}"
+    return found
+
+
+async def run_of(store: Store, run_id: str) -> Run:
+    return (await loaded(store, run_id)).run
+
+
+async def inbox(store: Store, run_id: str) -> list[bytes]:
+    return (await loaded(store, run_id)).inbox
+
+
+async def post(store: Store, run_id: str, body: bytes = b"signal", due: float = FUTURE, **more: Any) -> str:
+    [answer] = await store.post([Post(run_id, body, due, **more)])
+    return answer
+
+
+def step_after(run: Run, **changes: Any) -> Step:
+    fitting = Step(run_id=run.run_id, seq=run.seq, taken=run.taken, saw_cancel=run.cancel is not None)
+    return replace(fitting, **changes)
+
+
+async def try_step(store: Store, run_id: str, **changes: Any) -> Changed | None:
+    [changed] = await store.commit([step_after(await run_of(store, run_id), **changes)])
+    return changed
+
+
+async def advance(store: Store, run_id: str, **changes: Any) -> Changed:
+    changed = await try_step(store, run_id, **changes)
+    assert changed is not None, f"a step of run {run_id!r} was refused"
+    return changed
+
+
+async def finish(store: Store, run_id: str, **changes: Any) -> Changed:
+    return await advance(store, run_id, status="completed", outcome=b"done", **changes)
+
+
+async def terminate(store: Store, run_id: str) -> Changed | None:
+    errand = new_task(f"{run_id}-wind-up", route=HOME, errand=True)
+    return await store.terminate(run_id, "terminated", b"terminated", errand)
+
+
+async def due_of(store: Store, run_id: str) -> float | None:
+    return next((row.due for row in await store.due_runs([HOME], NEVER, 1000) if row.id == run_id), None)
+
+
+async def is_now(store: Store, time: float | None, later: float = 0) -> bool:
+    """Whether the time is a reading of the store's clock from this test, plus `later`."""
+    now = await store.now()
+    return time is not None and now - 300 < time - later <= now + 0.001
+
+
+async def tasks_of(store: Store, run_id: str = "r") -> dict[str, Task]:
+    return {task.id: task for task in await store.tasks(run_id)}
+
+
+async def claim(store: Store, *task_ids: str, holder: str = "ada", lease: float = HOUR) -> dict[str, Task]:
+    return {task.id: task for task in await store.claim_tasks(task_ids, [HOME, WORK], holder, lease)}
