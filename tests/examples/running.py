@@ -1,0 +1,59 @@
+"""Runs a copy of an example as a user would, and knows what each should print."""
+
+import asyncio
+import os
+import re
+import shutil
+import signal
+import subprocess
+
+from tests.support.stacks import ROOT
+
+STORIES = {
+    "demo": [
+        "worker 1 | charged ada for month 1",
+        "SIGKILL",
+        "worker 2 | charging ada for month 3",
+        "worker 2 | the charge got CancelledError: moved abroad",
+        "worker 2 | said goodbye to ada",
+        "cancel_requested",
+        'say_goodbye("ada"), detached',
+        "Final status: cancelled",
+    ],
+    "order_saga": [
+        *("shipped the lamp", "parcel to Norway"),
+        *("charged 250.00", "refunded 250.00", "released the desk", "failed: no carrier"),
+        *("charged 90.00", "refunded 90.00", "released the chair", "cancelled: found it cheaper"),
+    ],
+    "approval": ["reminder: a laptop", "  approved", "please decide: a yacht", "  expired"],
+}
+
+
+async def execute(*command, cwd, **variables):
+    ours = ("DURABBIT_", "PYTHONPATH", "PYTHONDONTWRITEBYTECODE", "GIT_")
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
+    process = await asyncio.create_subprocess_exec(
+        *command,
+        cwd=cwd,
+        env=inherited | variables,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        start_new_session=True,
+    )
+    try:
+        async with asyncio.timeout(110):
+            output = (await process.communicate())[0].decode()
+    finally:
+        if process.returncode is None:  # The demo's workers must go too.
+            os.killpg(process.pid, signal.SIGKILL)
+            await process.wait()
+    assert process.returncode == 0, output
+    return output
+
+
+async def tells_its_story(python, name, directory, **variables):
+    shutil.copy(ROOT / "examples" / f"{name}.py", directory)
+    output = await execute(python, f"{name}.py", cwd=directory, **variables)
+    assert re.search(".*".join(map(re.escape, STORIES[name])), output, re.DOTALL), output
+    assert "Traceback" not in output, output
+    return output

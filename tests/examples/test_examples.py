@@ -1,0 +1,30 @@
+import sys
+
+import pytest
+
+from tests.examples.running import tells_its_story
+from tests.support import servers
+
+APPS = {"demo": "demo", "order_saga": "orders", "approval": "approvals"}
+
+
+@pytest.mark.parametrize("name", ["order_saga", "approval"])
+async def test_an_example_runs_with_no_server(name, tmp_path):
+    await tells_its_story(sys.executable, name, tmp_path)
+
+
+async def test_the_demo_needs_no_server_repeats_no_charge_and_leaves_no_file(tmp_path):
+    output = await tells_its_story(sys.executable, "demo", tmp_path, TMPDIR=str(tmp_path))
+    assert output.count("charged ada for month 1") == 1
+    assert [path.name for path in tmp_path.iterdir()] == ["demo.py"]
+
+
+@pytest.mark.parametrize(("name", "times"), [("demo", 2), ("order_saga", 1), ("approval", 1)])
+async def test_an_example_runs_on_rabbitmq_and_postgresql(name, times, rabbitmq, tmp_path):
+    settings = {"DURABBIT_STORE": rabbitmq.store, "DURABBIT_BROKER": rabbitmq.broker}
+    try:
+        for _ in range(times):
+            assert "waiting for the" not in await tells_its_story(sys.executable, name, tmp_path, **settings)
+    finally:
+        await servers.delete_queues(APPS[name])
+    assert not list(tmp_path.glob("*.db"))
