@@ -94,7 +94,7 @@ async def test_an_app_that_cannot_be_found_is_explained(cli, tmp_path, reference
         (["--store", "postgresql://u:hunter2@127.0.0.1:{port}/db"], 1, "cannot be reached"),
         (["--store", "mysql://u:hunter2@127.0.0.1:{port}/db"], 1, "no adapter serves"),
         (["--store", "u:hunter2@127.0.0.1"], 1, "has no scheme"),
-        (["--broker", "amqp://u:hunter2@127.0.0.1:port/"], 1, "A port must be a number"),
+        (["--broker", "amqp://u:hunter2@127.0.0.1:port/"], 1, "form amqp://user:password@host/"),
         (["postgresql://u:hunter2@127.0.0.1:{port}/db"], 2, "unexpected extra argument"),
     ],
 )

@@ -6,7 +6,8 @@ import traceback
 
 # Controls, line separators, overrides of the writing direction, and surrogates.
 _UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-_PASSWORD = re.compile(r"(://[^\s:/@]*):\S*@")
+# In any URL but the example that errors give.
+_PASSWORD = re.compile(r"(://(?!user:password@host/)[^\s:/@]*):\S*@")
 
 
 def escaped(text: str) -> str:
