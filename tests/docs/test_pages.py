@@ -1,0 +1,63 @@
+import re
+
+import pytest
+import typer
+
+from durabbit.cli.program import program
+from durabbit.definitions.options import ActivityOptions, WorkflowOptions
+from tests.docs import pages
+from tests.docs.pages import PAGES
+from tests.support.stacks import ROOT
+
+every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+def read(name):
+    return (ROOT / "docs" / f"{name}.md").read_text()
+
+
+@every_page
+async def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch):
+    for name in ("DURABBIT_STORE", "DURABBIT_BROKER"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.chdir(tmp_path)
+    await pages.run(page)
+
+
+@pytest.mark.parametrize(
+    "claim", ["await asyncio.sleep(0); assert x == 2", "async def test_x(): assert x == 2"]
+)
+async def test_a_false_claim_fails_its_page(tmp_path, claim):
+    blocks = ["python\nimport asyncio\nx = 1", "python notest\nx = 2", f"python\n{claim}"]
+    (page := tmp_path / "page.md").write_text("".join(f"```{block}\n```\n" for block in blocks))
+    with pytest.raises(AssertionError):
+        await pages.run(page)
+
+
+@every_page
+def test_the_links_of_a_page_lead_somewhere(page):
+    prose = re.sub(r"```.*?```|`[^`]*`", "", page.read_text(), flags=re.DOTALL)
+    for path, anchor in re.findall(r"\]\((?!\w+:)([^)#]*)#?([^)]*)\)", prose):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings], path
+
+
+def test_the_readme_lists_every_page():
+    readme = PAGES[0].read_text()
+    assert not [page.name for page in PAGES[1:] if f"({page.relative_to(ROOT)})" not in readme]
+
+
+def test_every_command_and_flag_is_documented():
+    text = "".join(page.read_text() for page in PAGES)
+    for name, command in typer.main.get_command(program).commands.items():
+        assert re.search(rf"(`|durabbit ){name}\b", text), name
+        flags = [each.opts[0] for each in command.params if each.opts[0].startswith("--")]
+        assert not [flag for flag in flags if flag not in text], name
+
+
+def test_every_option_is_documented():
+    for page, options in ("activities", ActivityOptions), ("runs", WorkflowOptions):
+        assert not [each for each in options.__optional_keys__ if f"`{each}`" not in read(page)]
