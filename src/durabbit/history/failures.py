@@ -1,6 +1,7 @@
 """Exceptions as stored data."""
 
 import traceback
+from types import MemberDescriptorType
 from typing import Any, get_type_hints
 
 from msgspec import Raw, Struct
@@ -44,7 +45,8 @@ def failure_of(error: BaseException, answer: Answer | None = None) -> Failure:
 def answer_of(error: BaseException) -> Answer:
     """Attributes that cannot be stored, such as a lock, are left out; such `args` become their repr."""
     args = [_stored(arg) or _UNTYPED.encode(storable(repr(arg), 1000)) for arg in error.args]
-    attributes = {name: raw for name, value in vars(error).items() if (raw := _stored(value))}
+    slots = {name: getattr(error, name) for name in _slots(type(error)) if hasattr(error, name)}
+    attributes = {name: raw for name, value in (slots | vars(error)).items() if (raw := _stored(value))}
     return Answer([cls.__name__ for cls in type(error).__mro__], args, attributes)
 
 
@@ -55,14 +57,18 @@ def rebuild(answer: Answer, raises: tuple[type[Exception], ...]) -> Exception | 
     if cls is None:
         return None
     args = tuple(_UNTYPED.decode(arg) for arg in answer.args)
-    error: Exception = cls.__new__(cls, *args)
-    error.args = args
-    hints = _attribute_types(cls)
-    for name, raw in answer.attributes.items():
-        try:
-            vars(error)[name] = Codec(hints.get(name, Any), name).decode(raw)
-        except Error:
-            vars(error)[name] = _UNTYPED.decode(raw)
+    hints, slots = _attribute_types(cls), _slots(cls)
+    try:
+        error: Exception = cls.__new__(cls, *args)
+        object.__setattr__(error, "args", args)  # The class may be frozen.
+        for name, raw in answer.attributes.items():
+            value = _loaded(raw, hints.get(name, Any))
+            if name not in slots:
+                vars(error)[name] = value
+            elif value is not None or not hasattr(error, name):  # OSError prints a None that was set.
+                object.__setattr__(error, name, value)
+    except (TypeError, ValueError, AttributeError):
+        return None
     return error
 
 
@@ -84,11 +90,28 @@ def subclasses(*roots: type[Any]) -> list[type[Any]]:
     return found
 
 
+def _slots(cls: type[BaseException]) -> list[str]:
+    """The attributes that an instance keeps outside its `__dict__`."""
+    return [
+        name
+        for base in cls.__mro__
+        for name, member in vars(base).items()
+        if isinstance(member, MemberDescriptorType) and not name.startswith("__")
+    ]
+
+
 def _attribute_types(cls: type[Exception]) -> dict[str, Any]:
     try:
         return get_type_hints(cls.__init__) | get_type_hints(cls)
     except NameError:  # An annotation that exists only for type checkers.
         return {}
+
+
+def _loaded(raw: Raw, annotation: Any) -> Any:
+    try:
+        return Codec(annotation, _UNTYPED.what).decode(raw)
+    except Error:
+        return _UNTYPED.decode(raw)
 
 
 def _stored(value: object) -> Raw | None:

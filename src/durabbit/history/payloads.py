@@ -4,7 +4,9 @@ import inspect
 import math
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Generic, TypeVar, cast, get_type_hints
+from dataclasses import is_dataclass
+from functools import partial
+from typing import Any, Generic, Never, NoReturn, TypeVar, cast, get_type_hints
 
 import msgspec
 from msgspec import Raw
@@ -17,6 +19,7 @@ T = TypeVar("T")
 MAX_NESTING = 100
 _TOKEN_ANNOTATIONS = (CancellationToken, CancellationToken | None)
 _BINARY = (bytes, bytearray)
+_MODEL_FORM = {"mode": "json", "by_alias": True, "round_trip": True}
 
 
 def _is_model(cls: object) -> bool:
@@ -26,7 +29,7 @@ def _is_model(cls: object) -> bool:
 
 def _dump_model(value: Any) -> Any:
     if _is_model(type(value)):
-        return value.model_dump(mode="json", by_alias=True, round_trip=True)
+        return value.model_dump(**_MODEL_FORM)
     raise TypeError(f"{type(value).__name__} has no JSON form")
 
 
@@ -36,6 +39,9 @@ def _load_model(cls: Any, plain: Any) -> Any:
     if cls is object:
         return plain
     raise TypeError(f"{getattr(cls, '__name__', cls)} has no JSON form")
+
+
+_to_builtins = partial(msgspec.to_builtins, builtin_types=_BINARY, enc_hook=_dump_model)
 
 
 def _check_shape(plain: object, depth: int = 0) -> None:
@@ -53,16 +59,18 @@ class Codec(Generic[T]):
 
     def __init__(self, annotation: Any, what: str) -> None:
         self.what = what
+        if annotation in (NoReturn, Never):
+            annotation = None
         self._annotation = annotation
         self._by_pydantic = False
+        self._to_plain: Callable[[object], object] = _to_builtins
         try:
             self._parse: Callable[[Raw], Any] = msgspec.json.Decoder(annotation, dec_hook=_load_model).decode
         except (TypeError, NameError) as error:
-            if not _mentions_model(annotation):
+            if (adapter := _adapter_for(annotation)) is None:
                 raise ConfigurationError(f"the annotation of {what} cannot be decoded: {error}") from None
-            # msgspec cannot tell the members of a union of models apart.
-            adapter = sys.modules["pydantic"].TypeAdapter(annotation)
             self._parse = lambda raw: adapter.validate_json(bytes(raw))
+            self._to_plain = partial(adapter.dump_python, warnings=False, **_MODEL_FORM)
             self._by_pydantic = True
 
     def encode(self, value: object) -> Raw:
@@ -71,7 +79,7 @@ class Codec(Generic[T]):
             if isinstance(value, Raw):
                 raw, plain = Raw(msgspec.json.format(value, indent=-1)), msgspec.json.decode(value)
             else:
-                plain = msgspec.to_builtins(value, builtin_types=_BINARY, enc_hook=_dump_model)
+                plain = self._to_plain(value)
                 raw = Raw(msgspec.json.encode(plain))
             text = bytes(raw)
             if b"null" in text or text.count(b"[") + text.count(b"{") > MAX_NESTING:
@@ -108,8 +116,20 @@ class Codec(Generic[T]):
         return InvalidPayload(f"{self.what} does not fit its annotation: {error}")
 
 
+def _adapter_for(annotation: Any) -> Any:
+    """msgspec cannot tell the members of a union of models apart, so pydantic stores what holds one."""
+    try:
+        return sys.modules["pydantic"].TypeAdapter(annotation) if _mentions_model(annotation) else None
+    except (TypeError, NameError, RuntimeError):
+        return None
+
+
 def _mentions_model(annotation: Any) -> bool:
-    return _is_model(annotation) or any(map(_mentions_model, getattr(annotation, "__args__", ())))
+    parts = [annotation]
+    for part in parts:
+        inner = get_type_hints(part).values() if is_dataclass(part) else getattr(part, "__args__", ())
+        parts.extend(each for each in inner if each not in parts)
+    return any(map(_is_model, parts))
 
 
 class Signature:
@@ -140,11 +160,13 @@ class Signature:
             if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
                 self._extra[parameter.kind] = codec
                 continue
-            self._named[name] = codec
+            if parameter.kind is not parameter.POSITIONAL_ONLY:
+                self._named[name] = codec
             if parameter.kind is not parameter.KEYWORD_ONLY:
                 self._positional.append(codec)
             if parameter.default is parameter.empty:
-                self._required = len(self._named) if parameter.kind is not parameter.KEYWORD_ONLY else 1 << 30
+                by_keyword = parameter.kind is parameter.KEYWORD_ONLY
+                self._required = 1 << 30 if by_keyword else len(self._positional)
 
     @classmethod
     def untyped(cls, owner: str) -> "Signature":
