@@ -82,6 +82,12 @@ class WorkflowLoop(asyncio.AbstractEventLoop):
     def idle(self) -> bool:
         return not self._ready
 
+    @property
+    def busy_site(self) -> frames.Site | None:
+        """Where a task stands that keeps the loop from falling idle. Read from another thread."""
+        tasks = sorted(self.live_tasks.copy(), key=lambda task: task.asleep)
+        return next(filter(None, (frames.waiting_site(task.coroutine) for task in tasks)), None)
+
     def fire_timer(self, number: int) -> None:
         if timer := self.timers.remove(number):
             self._ready.append(timer)

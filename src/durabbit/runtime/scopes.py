@@ -38,6 +38,12 @@ class Scope:
     def cancelled_from_above(self) -> bool:
         return not self.detached and self.parent is not None and self.parent.cancelled
 
+    @property
+    def outermost_cancelled(self) -> "Scope | None":
+        if self.parent and self.cancelled_from_above:
+            return self.parent.outermost_cancelled
+        return self if self.cancelled else None
+
     def add(self, member: Member) -> None:
         self._members[member] = None
         scope = self

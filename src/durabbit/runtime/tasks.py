@@ -179,6 +179,7 @@ class WorkflowTask(asyncio.Task[Any]):
         self._told_group: object = None
         self._refusals = 0
         self._refusals_at = -1
+        self._refused_by: Scope | None = None
         loop = cast(asyncio.AbstractEventLoop, host)
         name = name or f"Task-{self.number & 0xFFFFFFFF}"
         super().__init__(_Driver(self, coroutine), loop=loop, name=name, context=context)
@@ -278,6 +279,10 @@ class WorkflowTask(asyncio.Task[Any]):
 
     # Running
 
+    @property
+    def asleep(self) -> bool:
+        return (waiter := self._waiter) is not None and not waiter.done()
+
     def resume(self, error: BaseException | None) -> Any:
         waiter, self._waiter = self._waiter, None
         if self._holds or self._held:
@@ -324,11 +329,15 @@ class WorkflowTask(asyncio.Task[Any]):
                 self._pose(self.strand, self._own)
 
     def _count_refusal(self) -> None:
-        if isinstance(self._waiter, WorkflowTask) and self._waiter._refuses_cancel:
+        """Counts within one step, and across steps while the same scope refuses plain waits."""
+        waiter, position = self._waiter, self._host.journal.position
+        if isinstance(waiter, WorkflowTask) and waiter._refuses_cancel:
             return
-        position = self._host.journal.position
-        self._refusals = self._refusals + 1 if self._refusals_at == position else 1
-        self._refusals_at = position
+        is_plain = isinstance(waiter, WorkflowFuture) and waiter.purpose is Purpose.PLAIN
+        scope = self.strand.scope.outermost_cancelled if is_plain else None
+        goes_on = self._refusals_at == position or (scope is not None and scope is self._refused_by)
+        self._refusals = self._refusals + 1 if goes_on else 1
+        self._refusals_at, self._refused_by = position, scope
         if self._refusals > MAX_REFUSED_WAITS:
             self._host.note_halt(
                 f"a loop at {frames.waiting_site(self.coroutine)} swallowed CancelledError "

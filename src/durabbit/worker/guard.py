@@ -6,7 +6,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, wraps
 from types import FrameType
 from typing import TypeVar
 
@@ -36,6 +36,8 @@ _FORBIDDEN = {
 }
 # These read or write files in ways that change nothing that the workflow can see.
 _HARMLESS = {"importlib", "_frozen_importlib", "logging", "linecache", "zoneinfo", "warnings", "traceback"}
+# The collector runs these, for objects from anywhere.
+_FINALIZERS = {"__del__", "finalize.__call__"}
 
 
 def _audit(event: str, _: tuple[object, ...]) -> None:
@@ -44,7 +46,7 @@ def _audit(event: str, _: tuple[object, ...]) -> None:
         while frame and frame.f_code.co_qualname != "Guard._run_slice":
             if frame.f_globals.get("__name__", "").partition(".")[0] in _HARMLESS:
                 return
-            if frame.f_code.co_name == "__del__":  # The collector ran it, for an object from anywhere.
+            if _FINALIZERS & {frame.f_code.co_name, frame.f_code.co_qualname}:
                 return
             frame = frame.f_back
         loop.forbid(_FORBIDDEN[event])
@@ -53,6 +55,15 @@ def _audit(event: str, _: tuple[object, ...]) -> None:
 @cache
 def _install_audit_hook() -> None:
     sys.addaudithook(_audit)
+    if sys.version_info < (3, 12):  # It has no audit event for a new thread.
+        start = threading.Thread.start
+
+        @wraps(start)
+        def audited_start(self: threading.Thread) -> None:
+            _audit("_thread.start_new_thread", ())
+            start(self)
+
+        threading.Thread.start = audited_start  # type: ignore[method-assign]
 
 
 class _Slice:
@@ -116,7 +127,7 @@ class Guard:
                     ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(Halted))
 
     def _flag(self, loop: WorkflowLoop) -> None:
-        site = frames.innermost_site(sys._current_frames()[self._guarded_thread])
+        site = frames.innermost_site(sys._current_frames()[self._guarded_thread]) or loop.busy_site
         reason = (
             f"workflow code ran for more than {self._timeout:g} s without waiting, at {site}. "
             "Move slow or blocking work into an activity, or raise the worker's step_timeout."
