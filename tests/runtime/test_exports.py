@@ -1,0 +1,33 @@
+"""A public name stays for good, so adding one takes a line here too."""
+
+import inspect
+
+import durabbit
+
+EXPORTS = """
+    Activity ActivityFailed AlreadyStarted App AttemptTimeout CancelMode CancelScope CancellationToken
+    CancellationTokenHandling ChildRun Client CommandRefused ConfigurationError Error HandlerFailed
+    HeartbeatTimeout IfClosed IfRunning InvalidPayload Machine NondeterminismError NotFound OnError
+    OnParentClose PayloadTooLarge Process ProcessExecutionError ProcessStatus Query RetryAfter Run RunClosed
+    RunFull RunInfo RunOpen Signal Snapshot Status Unavailable Update UpdateRejected WorkerLost Workflow
+    WorkflowCancelled WorkflowFailed WorkflowTerminated WorkflowTimedOut WrongContext activity_info as_token
+    detached get logger now patched random register_adapter testing until uuid workflow_info
+"""
+
+
+def test_the_exports_are_these():
+    assert sorted(durabbit.__all__) == sorted(EXPORTS.split())
+    assert sorted(durabbit.testing.__all__) == ["Environment", "environment", "replay"]
+
+
+def test_nothing_else_looks_public():
+    public = {
+        name for name, value in vars(durabbit).items() if name[0] != "_" and not inspect.ismodule(value)
+    }
+    assert public == set(durabbit.__all__) - {"testing"}
+
+
+def test_every_error_descends_from_one():
+    exported = [getattr(durabbit, name) for name in durabbit.__all__]
+    errors = [each for each in exported if inspect.isclass(each) and issubclass(each, BaseException)]
+    assert errors and all(issubclass(each, durabbit.Error) for each in errors)
