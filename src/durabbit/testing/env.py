@@ -2,17 +2,19 @@
 
 import asyncio
 import contextlib
+import inspect
 import time
 from collections.abc import AsyncIterator, Callable
 from datetime import UTC, datetime
 from functools import partial
 from typing import Any, Protocol, cast
+from weakref import WeakKeyDictionary
 
 from durabbit.app import App
 from durabbit.backend.backend import Backend
 from durabbit.client.client import Client
 from durabbit.definitions.activity import Activity
-from durabbit.errors import ConfigurationError, NotFound, suggest
+from durabbit.errors import ConfigurationError, NondeterminismError, NotFound, suggest
 from durabbit.ports import registry
 from durabbit.testing.clock import ManualClock
 from durabbit.testing.timekeeper import Timekeeper
@@ -23,6 +25,7 @@ from durabbit.worker.worker import Worker
 
 _CONCURRENCY = 10_000
 _IDLE_PAUSE = 0.005
+_PAST_ALL_EVENTS = 2**31
 
 
 class _Isolable(Protocol):
@@ -38,6 +41,7 @@ class Environment(Client):
         settings = Settings.of(app._catalog, concurrency=_CONCURRENCY, lease=MAX_SECONDS, grace=0)
         self._worker = Worker(app._catalog, backend, self, settings)
         self._timekeeper = Timekeeper(clock, backend, self._worker, settings)
+        self._stalls_at_first: WeakKeyDictionary[asyncio.Future[Any], int] = WeakKeyDictionary()
 
     @property
     def now(self) -> datetime:
@@ -56,9 +60,11 @@ class Environment(Client):
             )
         if not callable(function):
             raise ConfigurationError(f"the mock of {name!r} must be a function, not {function!r}")
-        self._worker.activities.implementations[name] = (
-            function._function if isinstance(function, Activity) else function
-        )
+        if isinstance(function, Activity):
+            function = function._function
+        elif inspect.iscoroutinefunction(method := type(function).__call__):
+            function = partial(method, function)
+        self._worker.activities.implementations[name] = function
 
     async def _skip_while_awaited(self) -> None:
         def is_awaited() -> bool:
@@ -67,8 +73,20 @@ class Environment(Client):
             )
 
         while True:
-            if not (is_awaited() and await self._timekeeper.skip_once(is_awaited)):
+            if is_awaited() and await self._timekeeper.skip_once(is_awaited):
+                await self._raise_stalls()
+            else:
                 await asyncio.sleep(_IDLE_PAUSE)
+
+    async def _raise_stalls(self) -> None:
+        """Nobody deploys a mend during a test, so a run that stalls again while awaited would hang it."""
+        for run_id, futures in list(self._waiting.outcomes.futures.items()):
+            loaded = await self._backend.load((run_id, _PAST_ALL_EVENTS))
+            if loaded and (run := loaded.run).stall:
+                for future in futures:
+                    at_first = self._stalls_at_first.setdefault(future, run.stalls)
+                    if not future.done() and run.stalls > at_first:
+                        future.set_exception(NondeterminismError(f"run {run.id!r} is stalled: {run.stall}"))
 
 
 @contextlib.asynccontextmanager

@@ -23,7 +23,8 @@ class Timekeeper:
         self._worker = worker
         self._routes = settings.run_routes, [*settings.run_routes, *settings.activity_routes]
         self._lease = settings.lease
-        self._first_seen: dict[Claim, float] = {}
+        self._first_seen: dict[tuple[Claim, bool], float] = {}
+        """By attempt, and whether it is cancelled: one that is told to stop gets the time to do so."""
         self._moving = asyncio.Lock()
 
     async def advance(self, seconds: float) -> None:
@@ -44,6 +45,8 @@ class Timekeeper:
             return skips
 
     async def _go_to(self, moment: float) -> None:
+        if (self._clock.next_alarm or math.inf) <= moment:
+            self._first_seen.clear()  # A timeout stops an attempt too.
         self._clock.move_to(moment)
         await self._settle()
 
@@ -76,8 +79,8 @@ class Timekeeper:
 
     def _is_idle(self) -> bool:
         worker, now = self._worker, time.monotonic()
-        attempts = [claim for claim in worker.claims.held.values() if claim.stop]
-        self._first_seen = {claim: self._first_seen.get(claim, now) for claim in attempts}
+        attempts = [(claim, claim.cancelled) for claim in worker.claims.held.values() if claim.stop]
+        self._first_seen = {attempt: self._first_seen.get(attempt, now) for attempt in attempts}
         return (
             worker.intake.idle
             and not (worker.runs.tasks or self._backend.outbox.senders or worker.admissions)
