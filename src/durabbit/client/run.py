@@ -68,11 +68,17 @@ class Run(Generic[R]):
             token = CancellationToken()
             if cancel_on is not None:
                 stack.callback(token_sources.link(cancel_on, token))
-            run_id = self._run_id or (await self._locate()).run_id
-            outcome = stack.enter_context(self._waiting.outcomes.expecting(run_id))
-            await self._waiting.watch(run_id)
-            if cancel_on is not None:
-                await self._cancel_when(token, outcome, run_id)
+            run_id = self._run_id
+            try:
+                run_id = run_id or (await self._locate()).run_id
+                outcome = stack.enter_context(self._waiting.outcomes.expecting(run_id))
+                await self._waiting.watch(run_id)
+                if cancel_on is not None:
+                    stack.callback((fired := asyncio.ensure_future(token.wait())).cancel)
+                    await asyncio.wait([fired, outcome], return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                if token.cancelled:  # Also if the source has cancelled this very task, or is about to.
+                    await asyncio.shield(self._cancel(run_id, token.reason))
             return self._decode(await outcome)
 
     def _decode(self, outcome: bytes | None) -> R:
@@ -81,15 +87,9 @@ class Run(Generic[R]):
         result: R = self._result.decode(result_of(self.id, ev.decode(outcome)))
         return result
 
-    async def _cancel_when(self, token: CancellationToken, outcome: asyncio.Future[Any], run_id: str) -> None:
-        fired = asyncio.ensure_future(token.wait())
-        try:
-            await asyncio.wait([fired, outcome], return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            fired.cancel()
-            if token.cancelled and not outcome.done():  # Also if the source has cancelled this very task.
-                run = await steering.locate(self._backend, self.id, run_id)
-                await steering.cancel(self._backend, run, reason_text(token.reason), spans.current())
+    async def _cancel(self, run_id: str | None, reason: str | None) -> None:
+        run = await steering.locate(self._backend, self.id, run_id)
+        await steering.cancel(self._backend, run, reason_text(reason), spans.current())
 
     async def describe(self) -> RunInfo:
         return await description.describe(self._backend, await self._locate())
@@ -102,7 +102,7 @@ class Run(Generic[R]):
 
     async def cancel(self, reason: str | None = None) -> None:
         """Cancel the run's root scope. Returns once that is committed, before the cleanup has run."""
-        await steering.cancel(self._backend, await self._locate(), reason_text(reason), spans.current())
+        await self._cancel(self._run_id, reason)
 
     async def terminate(self, reason: str | None = None) -> None:
         """Close the run at once, with no cleanup."""
