@@ -51,7 +51,7 @@ def adapter_for(source: object) -> Link[Any]:
         for module, name, point in _installed():
             # A module that nobody has imported cannot have made the source.
             if getattr(sys.modules.get(module), name, None) is cls:
-                return _registered.setdefault(cls, point.load())
+                return _registered.setdefault(cls, _load(point))
     name = type(source).__name__
     hint = " For a deadline, pass a timedelta." if isinstance(source, int | float) else ""
     raise ConfigurationError(
@@ -64,6 +64,16 @@ def adapter_for(source: object) -> Link[Any]:
 def _installed() -> list[tuple[str, str, EntryPoint]]:
     """An entry point is named for its source's class, as `module.Class`."""
     return [(*point.name.rpartition(".")[::2], point) for point in entry_points(group=_GROUP)]
+
+
+def _load(point: EntryPoint) -> Link[Any]:
+    try:
+        loaded: Link[Any] = point.load()
+    except (ImportError, AttributeError) as error:
+        raise ConfigurationError(
+            f"the adapter for {point.name}, {point.value}, cannot be loaded: {error}"
+        ) from error
+    return loaded
 
 
 def _link_token(source: CancellationToken, token: CancellationToken) -> Unlink:
