@@ -1,6 +1,6 @@
 -- name: commit
--- The steps of many runs, as one statement. A plan is made once, often while the tables are empty, so each
--- table is also limited by `= ANY(...)`: that keeps the work to the rows named, whichever join was planned.
+-- The steps of many runs, as one statement. A plan is made once, often while the tables are empty, and a join
+-- planned then can read a table whole, or once for each row. So no table is joined: `= ANY(...)` names its rows.
 WITH step AS (
     SELECT * FROM unnest(
         $1::text[], $2::int8[], $3::int8[], $4::bool[], $5::bool[], $6::int8[], $7::int8[], $8::text[],
@@ -24,29 +24,28 @@ WITH step AS (
     SELECT id, fence FROM durabbit.tasks
     WHERE id = ANY($18) AND holder IS NOT NULL AND (SELECT count(*) FROM locked) > 0 FOR UPDATE
 ), won AS (
-    UPDATE durabbit.runs r SET
-        seq = s.seq_after,
-        taken = s.taken_after,
-        room = coalesce(s.taken_after + s.room, r.room),
-        status = s.status,
-        outcome = s.outcome,
-        closed = CASE WHEN s.outcome IS NOT NULL THEN {clock} END,
-        stall = s.stall,
-        stalls = CASE WHEN s.stall IS NULL THEN 0 ELSE r.stalls + 1 END,
-        holder = NULL,
-        due = CASE
-            WHEN s.outcome IS NOT NULL THEN NULL
-            WHEN r.posted > s.taken_after AND NOT s.waits THEN {clock}
-            ELSE s.due
-        END,
-        base = coalesce(s.base, r.base),
-        workflow = coalesce(s.workflow, r.workflow),
-        route = coalesce(s.route, r.route),
-        trim_to = coalesce(r.trim_to, s.base),
-        trim_since = coalesce(r.trim_since, CASE WHEN s.base IS NOT NULL THEN {clock} END)
-    FROM fitting s
-    WHERE r.run_id = s.run_id AND r.run_id = ANY($1)
-        AND s.run_id NOT IN (SELECT run_id FROM lease WHERE (id, fence) NOT IN (TABLE held))
+    UPDATE durabbit.runs r SET (
+        seq, taken, room, status, outcome, closed, stall, stalls, holder, due,
+        base, workflow, route, trim_to, trim_since
+    ) = (
+        SELECT
+            s.seq_after, s.taken_after, coalesce(s.taken_after + s.room, r.room),
+            s.status, s.outcome, CASE WHEN s.outcome IS NOT NULL THEN {clock} END,
+            s.stall, CASE WHEN s.stall IS NULL THEN 0 ELSE r.stalls + 1 END,
+            NULL,
+            CASE
+                WHEN s.outcome IS NOT NULL THEN NULL
+                WHEN r.posted > s.taken_after AND NOT s.waits THEN {clock}
+                ELSE s.due
+            END,
+            coalesce(s.base, r.base), coalesce(s.workflow, r.workflow), coalesce(s.route, r.route),
+            coalesce(r.trim_to, s.base), coalesce(r.trim_since, CASE WHEN s.base IS NOT NULL THEN {clock} END)
+        FROM fitting s WHERE s.run_id = r.run_id LIMIT 1
+    )
+    WHERE r.run_id = ANY(ARRAY(
+        SELECT run_id FROM fitting
+        WHERE run_id NOT IN (SELECT run_id FROM lease WHERE (id, fence) NOT IN (TABLE held))
+    ))
     RETURNING r.run_id, r.route, r.posted > r.taken AS more, r.outcome IS NOT NULL AS closes, r.watchers
 ), logged AS (
     INSERT INTO durabbit.events

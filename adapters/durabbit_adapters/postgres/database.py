@@ -63,26 +63,19 @@ class Database:
         return int(text)
 
     async def open(self) -> str:
-        with self._translated():
-            self._pool = self._pool or await self._connect()
+        self._pool = self._pool or await asyncpg.create_pool(
+            self._dsn,
+            min_size=0,  # To keep a minimum, asyncpg logs a traceback for each try in an outage.
+            max_size=_CONNECTIONS,
+            timeout=self._connect_timeout or _CONNECT_SECONDS,
+            command_timeout=_STATEMENT_SECONDS,
+            statement_cache_size=self._statement_cache_size,
+            reset=_keep_session,
+        )
         async with self._connection() as connection, connection.transaction():
             identity = await _migrate(connection)
         self._has_opened = True
         return identity
-
-    async def _connect(self) -> asyncpg.Pool:
-        try:
-            return await asyncpg.create_pool(
-                self._dsn,
-                min_size=1,
-                max_size=_CONNECTIONS,
-                timeout=self._connect_timeout or _CONNECT_SECONDS,
-                command_timeout=_STATEMENT_SECONDS,
-                statement_cache_size=self._statement_cache_size,
-                reset=_keep_session,
-            )
-        except ValueError as error:  # A certificate that fails its check is one too.
-            raise ConfigurationError(f"the store URL {self._shown} cannot be used: {error}") from None
 
     async def close(self) -> None:
         if pool := self._pool:
@@ -92,7 +85,7 @@ class Database:
     async def fetch(self, name: str, *arguments: object) -> list[Any]:
         """Run a statement as a transaction of its own."""
         async with self._connection() as connection:
-            return await _despite_deadlocks(lambda: connection.fetch(_STATEMENTS[name], *arguments))
+            return list(await _despite_deadlocks(lambda: connection.fetch(_STATEMENTS[name], *arguments)))
 
     async def transact(self, work: Callable[[Fetch], Awaitable[T]]) -> T:
         """Call `work` with a function like `fetch`, whose statements make one transaction."""
@@ -106,11 +99,17 @@ class Database:
 
     @contextlib.asynccontextmanager
     async def _connection(self) -> AsyncIterator[Any]:
-        if self._pool is None:
+        if (pool := self._pool) is None:
             raise Unavailable("the client or worker has been closed")
         with self._translated():
-            async with self._pool.acquire() as connection:
+            try:
+                connection = await pool.acquire()
+            except ValueError as error:  # A wrong parameter, or a certificate that fails its check.
+                raise self._refusal(f"cannot be used: {error}") from None
+            try:
                 yield connection
+            finally:
+                await pool.release(connection)
 
     @contextlib.contextmanager
     def _translated(self) -> Iterator[None]:
@@ -119,15 +118,19 @@ class Database:
         except asyncpg.PostgresError as error:
             state = getattr(error, "sqlstate", "")
             if state.startswith(_MISCONFIGURED):
-                # What has worked before is for the server's operator to mend, and a worker waits for that.
-                kind = Unavailable if self._has_opened else ConfigurationError
-                raise kind(f"PostgreSQL at {self._shown} refused: {error}") from None
+                raise self._refusal(f"refused: {error}") from None
             if state.startswith(_PASSING):
                 raise Unavailable(f"PostgreSQL at {self._shown} cannot serve just now: {error}") from None
             raise
         except (OSError, asyncpg.InterfaceError, asyncpg.InternalClientError) as error:
             cause = str(error) or type(error).__name__
             raise Unavailable(f"PostgreSQL at {self._shown} cannot be reached: {cause}") from None
+
+    def _refusal(self, what: str) -> Exception:
+        """What has worked before is for the server's operator to mend, and a worker waits for that."""
+        return (Unavailable if self._has_opened else ConfigurationError)(
+            f"PostgreSQL at {self._shown} {what}"
+        )
 
 
 async def _despite_deadlocks(attempt: Callable[[], Awaitable[T]]) -> T:

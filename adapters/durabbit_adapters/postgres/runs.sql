@@ -90,15 +90,15 @@ WITH asked AS (
     INSERT INTO durabbit.keys (run_id, key, reply) SELECT run_id, key, reply FROM post WHERE key IS NOT NULL
     ON CONFLICT DO NOTHING RETURNING run_id
 ), moved AS (
-    UPDATE durabbit.runs r SET
-        posted = r.posted + 1,
-        last_bounded = CASE WHEN bounded THEN r.posted + 1 ELSE r.last_bounded END,
-        last_unbounded = CASE WHEN bounded THEN r.last_unbounded ELSE r.posted + 1 END,
-        due = {due_by_post}
-    FROM post
-    WHERE r.run_id = post.run_id AND r.run_id = ANY($1)
-        AND (post.key IS NULL OR post.run_id IN (SELECT run_id FROM keyed))
-    RETURNING r.run_id, r.posted, post.body
+    UPDATE durabbit.runs r SET (posted, last_bounded, last_unbounded, due) = (
+        SELECT r.posted + 1,
+            CASE WHEN bounded THEN r.posted + 1 ELSE r.last_bounded END,
+            CASE WHEN bounded THEN r.last_unbounded ELSE r.posted + 1 END,
+            {due_by_post}
+        FROM post WHERE post.run_id = r.run_id LIMIT 1
+    )
+    WHERE r.run_id = ANY(ARRAY(SELECT run_id FROM post WHERE key IS NULL UNION ALL TABLE keyed))
+    RETURNING r.run_id, r.posted, (SELECT body FROM post WHERE post.run_id = r.run_id LIMIT 1)
 ), stored AS (
     INSERT INTO durabbit.inbox SELECT * FROM moved
 )
@@ -206,8 +206,8 @@ WITH old AS (
     SELECT run_id, trim_to FROM durabbit.runs WHERE app = $1 AND trim_since < $2
     ORDER BY trim_since LIMIT $3 FOR NO KEY UPDATE SKIP LOCKED
 ), events AS (
-    DELETE FROM durabbit.events e USING old
-    WHERE e.run_id = ANY(ARRAY(SELECT run_id FROM old)) AND e.run_id = old.run_id AND e.seq < old.trim_to
+    DELETE FROM durabbit.events e
+    WHERE run_id = ANY(ARRAY(SELECT run_id FROM old)) AND seq < (SELECT trim_to FROM old WHERE old.run_id = e.run_id)
 ), keys AS (
     DELETE FROM durabbit.keys WHERE run_id = ANY(ARRAY(SELECT run_id FROM old)) AND at < $2
 )

@@ -61,23 +61,25 @@ WITH asked AS (
 ), deleted AS (
     DELETE FROM durabbit.tasks WHERE id = ANY(ARRAY(SELECT id FROM valid WHERE NOT stays))
 ), requeued AS (
-    UPDATE durabbit.tasks t SET
-        holder = NULL,
-        progress = v.progress,
-        heartbeat = coalesce(v.heartbeat, t.heartbeat),
-        route = CASE WHEN t.cancelled THEN t.route ELSE v.route END,
-        due = CASE WHEN t.cancelled THEN {clock} ELSE v.due END,
-        expires = CASE WHEN NOT t.cancelled THEN v.expires END
-    FROM valid v WHERE t.id = v.id AND t.id = ANY($2) AND v.stays
+    UPDATE durabbit.tasks t SET (holder, progress, heartbeat, route, due, expires) = (
+        SELECT NULL, v.progress, coalesce(v.heartbeat, t.heartbeat),
+            CASE WHEN t.cancelled THEN t.route ELSE v.route END,
+            CASE WHEN t.cancelled THEN {clock} ELSE v.due END,
+            CASE WHEN NOT t.cancelled THEN v.expires END
+        FROM valid v WHERE v.id = t.id LIMIT 1
+    )
+    WHERE id = ANY(ARRAY(SELECT id FROM valid WHERE stays))
 ), entry AS (
     SELECT run_id, posted + row_number() OVER (PARTITION BY run_id ORDER BY n) AS n, event, wake
     FROM valid WHERE event IS NOT NULL AND posted IS NOT NULL
 ), stored AS (
     INSERT INTO durabbit.inbox SELECT run_id, n, event FROM entry
 ), moved AS (
-    UPDATE durabbit.runs r SET posted = post.n, due = {due_by_post}
-    FROM (SELECT run_id, max(n) AS n, min(wake) AS due FROM entry GROUP BY run_id) post
-    WHERE r.run_id = post.run_id AND r.run_id = ANY($1)
+    UPDATE durabbit.runs r SET (posted, due) = (
+        SELECT post.n, {due_by_post}
+        FROM (SELECT max(n) AS n, min(wake) AS due FROM entry WHERE entry.run_id = r.run_id) post
+    )
+    WHERE run_id = ANY(ARRAY(SELECT run_id FROM entry))
 )
 SELECT n - 1 FROM valid;
 
