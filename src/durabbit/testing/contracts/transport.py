@@ -196,7 +196,7 @@ class TransportContract:
 
 
 class BrokerContract(TransportContract):
-    """For a transport with a broker. It also needs `unreachable_url`, and `refused_url` with a wrong login."""
+    """For a broker. It also needs `unreachable_url`, and `refused_url` with a wrong login."""
 
     async def test_an_unreachable_broker_is_logged_and_waited_for(
         self, network: Network, unreachable_url: str, caplog: pytest.LogCaptureFixture

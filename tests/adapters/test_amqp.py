@@ -1,0 +1,191 @@
+"""What the AMQP transport makes in RabbitMQ, and how it mends that."""
+
+import asyncio
+import contextlib
+
+import aio_pika
+import pytest
+from durabbit_adapters.amqp import transport
+
+from durabbit import Unavailable
+from durabbit.testing.contracts.transport import QUEUE
+from tests.support import servers
+from tests.support.proxy import Proxy
+from tests.support.waiting import eventually
+
+
+class Broker:
+    """An operator's view of an app, by the names that the docs give."""
+
+    def __init__(self, channel, app):
+        self.channel, self.exchange = channel, f"durabbit.{app}"
+
+    def name(self, key=QUEUE):
+        return f"{self.exchange}/{key}"
+
+    async def take(self, key=QUEUE):
+        queue = await self.channel.get_queue(self.name(key))
+        return await eventually(lambda: queue.get(no_ack=True, fail=False))
+
+    async def has_consumers(self, count):
+        async def counted():
+            return (await self.channel.get_queue(self.name())).declaration_result.consumer_count == count
+
+        await eventually(counted)
+
+
+@pytest.fixture
+async def broker(amqp_app):
+    async with await aio_pika.connect(servers.broker_url()) as connection:
+        yield Broker(await connection.channel(), amqp_app)
+
+
+@pytest.fixture
+async def proxy():
+    async with Proxy(servers.broker_url()) as proxy:
+        yield proxy
+
+
+def outage_lines(caplog):
+    return [message.partition(":")[0] for message in caplog.messages]
+
+
+async def gets_through(call, arrived):
+    """Repeat a call until its message arrives."""
+
+    async def has_arrived():
+        with contextlib.suppress(Unavailable):
+            await call()
+        return arrived()
+
+    await eventually(has_arrived)
+
+
+async def test_work_waits_in_a_quorum_queue_with_its_trace_headers(amqp, broker):
+    headers = {"traceparent": f"00-{'a' * 32}-{'b' * 16}-01", "tracestate": "vendor=é"}
+    await (await amqp.join()).transport.publish(QUEUE, b"{}", headers)
+    message = await broker.take()
+    assert (message.body, message.content_type, message.delivery_mode) == (b"{}", "application/json", 2)
+    assert message.headers.items() >= headers.items()
+    # RabbitMQ refuses these unless they are the arguments that the queues have.
+    quorum = {"x-queue-type": "quorum", "x-delivery-limit": 1_000_000}
+    dead_letters = {"x-dead-letter-exchange": broker.exchange, "x-dead-letter-routing-key": "dead"}
+    for key, more in [(QUEUE, dead_letters), ("dead", {"x-max-length": 10_000})]:
+        await broker.channel.declare_queue(broker.name(key), durable=True, arguments=quorum | more)
+
+
+async def test_a_message_to_a_process_has_its_trace_headers(amqp, broker):
+    ada = await amqp.join()
+    copy = await broker.channel.declare_queue(exclusive=True)
+    await copy.bind(broker.exchange, "somebody")
+    await ada.transport.send("somebody", b"{}", {"traceparent": "00-1-2-01"})
+    assert (await copy.get(no_ack=True)).headers == {"traceparent": "00-1-2-01"}
+
+
+async def test_publish_returns_only_with_the_brokers_confirm(amqp, broker, proxy):
+    ada = await amqp.join(proxy.url)
+    await ada.publish(b"first")
+    await broker.take()
+    proxy.hold_replies()
+    publishing = asyncio.create_task(ada.publish(b"second"))
+    assert (await broker.take()).body == b"second"
+    assert not publishing.done()
+    await proxy.cut()
+    with pytest.raises(Unavailable):
+        await publishing
+
+
+async def test_a_rejected_message_goes_to_the_dead_letter_queue_even_after_its_deletion(amqp, broker):
+    ada = await amqp.join()
+    await ada.consume(ack=False)
+    await broker.channel.queue_delete(broker.name("dead"))
+    await ada.publish(b"nonsense")
+    [delivery] = await eventually(lambda: ada.deliveries[QUEUE])
+    await delivery.reject()
+    message = await broker.take("dead")
+    assert (message.body, message.headers["x-first-death-queue"]) == (b"nonsense", broker.name())
+
+
+async def test_a_publisher_makes_a_deleted_queue_again(amqp, broker):
+    ada = await amqp.join()
+    await ada.publish(b"lost")
+    await broker.channel.queue_delete(broker.name())
+    await asyncio.gather(ada.publish(b"1"), ada.publish(b"2"))
+    assert {(await broker.take()).body for _ in range(2)} == {b"1", b"2"}
+
+
+async def test_a_consumer_makes_its_deleted_queue_again(amqp, broker, caplog):
+    ada, bob = await amqp.join(), await amqp.join()
+    await bob.consume()
+    await broker.channel.queue_delete(broker.name())
+    await eventually(lambda: "the broker is back" in caplog.text)
+    await broker.has_consumers(1)
+    await ada.publish(b"work")
+    await eventually(lambda: bob.bodies() == [b"work"])
+    assert "a queue was deleted" in caplog.text
+
+
+async def test_a_process_that_only_listens_outlives_a_deleted_exchange(amqp, broker, monkeypatch):
+    ada = await amqp.join()
+    monkeypatch.setattr(transport, "_REBIND_SECONDS", 0.2)
+    bob = await amqp.join()
+    await bob.consume()
+    await broker.channel.exchange_delete(broker.exchange)
+    await gets_through(lambda: ada.publish(b"work"), bob.bodies)
+    await gets_through(lambda: ada.send(bob, b"cancel"), lambda: bob.received)
+
+
+async def test_pausing_in_a_stream_of_messages_strands_none(amqp):
+    ada, bob = await amqp.join(), await amqp.join()
+    await asyncio.gather(*map(ada.publish, bodies := [b"%d" % n for n in range(200)]))
+    for _ in range(15):
+        await bob.consume()
+        await bob.transport.pause(QUEUE)
+    await bob.consume()
+    await eventually(lambda: set(bob.bodies()) == set(bodies))
+
+
+async def test_each_reconnection_restores_the_address_and_one_consumer(
+    amqp, broker, proxy, caplog, monkeypatch
+):
+    monkeypatch.setattr(transport, "_LONGEST_PAUSE", 0.05)
+    ada, bob = await amqp.join(), await amqp.join(proxy.url)
+    await bob.consume()
+    for n in (1, 2):
+        await proxy.cut()
+        await broker.has_consumers(0)
+        await ada.publish(b"%d" % n)
+        enough = proxy.attempts + 2
+        await eventually(lambda enough=enough: proxy.attempts >= enough)
+        proxy.restore()
+        await eventually(lambda n=n: caplog.text.count("is back") == n and b"%d" % n in bob.bodies())
+        await broker.has_consumers(1)
+    await ada.send(bob, b"news")
+    await eventually(lambda: bob.received == [b"news"])
+    assert outage_lines(caplog) == ["waiting for the broker", "the broker is back"] * 2
+
+
+async def test_a_queue_with_other_arguments_is_named_and_floods_no_log(amqp, broker, caplog, monkeypatch):
+    monkeypatch.setattr(transport, "_LONGEST_PAUSE", 0.01)
+    await broker.channel.declare_queue(broker.name(), durable=True)
+    ada, failures = await amqp.join(), []
+
+    async def fails_often():
+        with pytest.raises(Unavailable) as caught:
+            await ada.publish(b"work")
+        failures.append(str(caught.value))
+        return sum("PRECONDITION_FAILED" in each for each in failures) == 7
+
+    await eventually(fails_often)
+    assert broker.name() in caplog.messages[0]
+    assert outage_lines(caplog) == ["waiting for the broker", "the broker is back"] * 4
+
+
+async def test_a_broker_that_does_not_answer_holds_up_neither_open_nor_close(
+    amqp, proxy, caplog, monkeypatch
+):
+    monkeypatch.setattr(transport, "_OPEN_SECONDS", 0.05)
+    monkeypatch.setattr(transport, "_CONNECT_SECONDS", 3600)
+    proxy.hold_replies()
+    await (await amqp.join(proxy.url)).close()
+    assert ["does not answer" in message for message in caplog.messages] == [True]

@@ -1,0 +1,146 @@
+"""PostgreSQL plans each statement once, often on empty tables. The plans must hold when these are large."""
+
+import contextlib
+
+import pytest
+from durabbit_adapters.postgres import database
+
+from durabbit.ports.registry import store_for
+from durabbit.ports.store import Lease, Peer, Post, Requeue, Settlement, Step
+from durabbit.testing.contracts.rows import APP, FUTURE, HOME, HOUR, NEVER, PAST, WORK, new_run, new_task
+
+LATER = FUTURE + HOUR
+BATCH = 40
+FRAGMENTS = {"clock", "run", "due_by_post", "of_its_run", "is_cancelled", "is_paused", "task"}
+TABLES = ("runs", "events", "inbox", "keys", "tasks", "workers")
+
+# Wide ids make indexes of hundreds of pages from few rows. The rows share the app, the routes and the
+# statuses of those that the calls name, and a sweep to the end of time finds them due.
+CROWD = f"""
+INSERT INTO durabbit.runs
+    (run_id, app, id, generation, workflow, route, labels, seq, posted, room, watchers,
+     status, outcome, closed, due, trim_to, trim_since)
+SELECT id, '{APP}', id, 1, 'order', '{HOME}', '{{}}', 1, 1, 9, '{{}}',
+    CASE WHEN open THEN 'running' ELSE 'completed' END, CASE WHEN NOT open THEN ''::bytea END,
+    CASE WHEN NOT open THEN {LATER} END, CASE WHEN open THEN {LATER} END, 1, {LATER}
+FROM (SELECT rpad(n || '-', 480, 'x') AS id, n % 2 = 0 AS open FROM generate_series(1, 2500) n) crowd;
+INSERT INTO durabbit.events SELECT run_id, 0, '' FROM durabbit.runs WHERE length(id) = 480;
+INSERT INTO durabbit.inbox SELECT run_id, 1, '' FROM durabbit.runs WHERE length(id) = 480;
+INSERT INTO durabbit.keys SELECT run_id, 'k' FROM durabbit.runs WHERE length(id) = 480;
+INSERT INTO durabbit.tasks (id, run_id, route, body, fence, holder, due, expires, errand)
+SELECT run_id, run_id, '{WORK}', '', 1, 'ada', {LATER}, {LATER}, false
+FROM durabbit.runs WHERE length(id) = 480;
+"""
+
+TOUCHED = """
+SELECT sum(pg_stat_get_xact_blocks_fetched(oid)), sum(pg_stat_get_xact_tuples_returned(oid))
+FROM pg_class WHERE relnamespace = 'durabbit'::regnamespace
+"""
+
+
+class Meter:
+    """A connection that notes the most pages and rows that each statement has touched."""
+
+    def __init__(self, connection):
+        self._connection = connection
+        self._names = {text: name for name, text in database._STATEMENTS.items()}
+        self.most = {}
+
+    def __getattr__(self, name):
+        return getattr(self._connection, name)
+
+    async def fetch(self, text, *arguments):
+        before = await self._connection.fetchrow(TOUCHED)
+        rows = await self._connection.fetch(text, *arguments)
+        after = await self._connection.fetchrow(TOUCHED)
+        pages, tuples = self.most.get(name := self._names[text], (0, 0))
+        self.most[name] = max(pages, int(after[0] - before[0])), max(tuples, int(after[1] - before[1]))
+        return rows
+
+
+@pytest.fixture
+async def metered(postgres_url):
+    """A store on new tables in one transaction, where no autovacuum has its statements planned again."""
+    store = store_for(postgres_url)
+    await store.open()
+    async with store._database._connection() as connection:
+        meter = Meter(connection)
+        store._database._connection = lambda: contextlib.nullcontext(meter)
+        await (transaction := connection.transaction()).start()
+        await connection.execute("DROP SCHEMA durabbit CASCADE")
+        await store.open()
+        yield store, meter
+        await transaction.rollback()
+    await store.close()
+
+
+async def make_every_call(store, prefix, count):
+    ids = [f"{prefix}{n}" for n in range(count)]
+    first = ids[0]
+
+    async def step(seq, taken, changes):
+        steps = [Step(run_id=id, seq=seq, taken=taken, saw_cancel=False, **changes(id)) for id in ids]
+        assert all(await store.commit(steps))
+
+    await store.now()
+    await store.start([new_run(id, inbox=[(b"first", "start")]) for id in ids])
+    await store.find(APP, first)
+    await store.find(APP, first, first)
+    await store.runs(APP, status=None, workflow=None, labels={}, before=None, limit=count)
+    await store.post([Post(id, b"signal", PAST, "k") for id in ids])
+    await store.due_runs([HOME], NEVER, count)
+    await store.claim_runs(ids, "ada", HOUR)
+    await store.load([(id, 0) for id in ids])
+    await store.watch(ids, "bob")
+    await step(1, 0, lambda id: {"takes": 1, "new_tasks": [new_task(id + kind) for kind in "abcd"]})
+    await store.due_tasks([WORK], NEVER, count)
+    for kind in "abc":
+        await store.claim_tasks([id + kind for id in ids], [WORK], "ada", HOUR)
+    await store.renew([Lease(id + "a", 1, b"beat") for id in ids], HOUR)
+    await store.settle(
+        [Settlement(id, Lease(id + "a", 1), b"failed", PAST, Requeue(WORK, PAST, None, PAST)) for id in ids]
+    )
+    await store.expire_tasks(APP)
+    await store.tasks(first)
+    await step(1, 1, lambda id: {"takes": 2, "put_back": [b"again"], "replies": [("k", b"yes")]})
+    await step(1, 2, lambda id: {"events": [b"1"], "restart": (1, "order", HOME), "cancel_tasks": [id + "a"]})
+    await step(2, 2, lambda id: {"ended": [Lease(id + "b", 1)], "status": "stalled", "stall": "why"})
+    await store.revive([HOME])
+    await store.reply(first, "k")
+    await step(2, 2, lambda id: {"status": "completed", "outcome": b"done"})
+    await store.post([Post(id, b"signal", PAST, "k") for id in ids])
+    await store.settle([Settlement(id, Lease(id + "c", 1)) for id in ids])
+    await store.outcomes(ids)
+    assert await store.prune(APP, FUTURE, count) == count
+    await store.start([new_run(first)])
+    await store.set_paused(first, True, b"pause")
+    await store.request_cancel(first, b"cancel", PAST)
+    await store.terminate(first, "terminated", b"end", new_task(first))
+    await store.register(APP, Peer("ada", b""), HOUR)
+    await store.workers(APP)
+
+
+async def cost(store, meter, count):
+    meter.most = {}
+    await make_every_call(store, f"batch{count}-", count)
+    return meter.most
+
+
+@pytest.mark.parametrize("known_rows", [None, 0, 3], ids=["never analyzed", "empty", "three runs"])
+async def test_statements_planned_on_small_tables_touch_only_the_rows_named(metered, known_rows):
+    store, meter = metered
+    if known_rows is not None:
+        ids = [f"early{n}" for n in range(known_rows)]
+        await store.start([new_run(id, inbox=[(b"", "k")], due=LATER) for id in ids])
+        await store.commit(
+            [Step(run_id=id, seq=1, taken=0, saw_cancel=False, new_tasks=[new_task(id)]) for id in ids]
+        )
+        await meter.execute("ANALYZE " + ", ".join(f"durabbit.{t}" for t in TABLES))
+    await make_every_call(store, "plan", 1)
+    await meter.execute(CROWD)
+    one, many = [await cost(store, meter, count) for count in (1, BATCH)]
+    assert one.keys() == database._STATEMENTS.keys() - FRAGMENTS
+    scanning = [name for name, (pages, rows) in one.items() if pages > 150 or rows > 80]
+    assert not scanning, str(one)
+    quadratic = [name for name in many if many[name][1] > 2 * BATCH * (one[name][1] + 1)]
+    assert not quadratic, str(many)
