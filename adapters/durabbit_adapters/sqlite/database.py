@@ -34,7 +34,9 @@ class Database:
             return _migrate(connection)
 
     def _connect(self) -> sqlite3.Connection:
-        connection = sqlite3.connect(self._path, _BUSY_SECONDS, isolation_level=None, check_same_thread=False)
+        connection = sqlite3.connect(
+            self._path, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False
+        )
         try:
             _use_write_ahead_log(connection)
             connection.execute("PRAGMA synchronous = FULL")
