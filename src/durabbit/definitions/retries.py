@@ -37,6 +37,9 @@ class Policy:
             raise ConfigurationError(
                 f"{what} must be None or a tenacity.Retrying(stop=..., wait=...), not {retrying!r}"
             )
+        for part in ("stop", "wait", "retry"):
+            if _is_async(getattr(retrying, part)):
+                raise ConfigurationError(f"in {what}, the {part} strategy is async. Give a plain one.")
         wait = _DEFAULT_WAIT if retrying.wait is _OMITTED["wait"] else retrying.wait
         return cls(retrying.stop, wait, retrying.retry)
 
@@ -65,6 +68,10 @@ class Policy:
 
 def following(state: RetryState, wait: float) -> RetryState:
     return RetryState(state.attempt + 1, state.first_started, state.idle_for + wait)
+
+
+def _is_async(strategy: object) -> bool:
+    return inspect.iscoroutinefunction(strategy) or inspect.iscoroutinefunction(type(strategy).__call__)
 
 
 def _call_state(state: RetryState, now: float, outcome: object, *, failed: bool) -> tenacity.RetryCallState:
