@@ -34,6 +34,7 @@ class Tasks:
         activities: Activities,
         settler: Settler,
         finish: Callable[[Claim, ev.Reply], Awaitable[None]],
+        expect: Callable[[float], None],
     ) -> None:
         self.running = Background()
         self.slots = Slots(settings.concurrency)
@@ -45,6 +46,7 @@ class Tasks:
         self._activities = activities
         self._settler = settler
         self._finish = finish
+        self._expect = expect
         self.claim_chore: Batcher[str, None] = Batcher(self.running, self._claim_chores)
 
     # Tasks that a step makes
@@ -62,6 +64,8 @@ class Tasks:
     def issue(self, run_id: str, new: NewTask, ticket: Ticket) -> None:
         if new.holder is None:
             self._backend.outbox.publish(Work(new.id, new.route), ticket.trace)
+            if new.expires:
+                self._expect(new.expires)
             return
         task = Task(
             id=new.id,

@@ -54,7 +54,9 @@ class Worker:
         settler = Settler(backend, agenda.expect)
         self.claims = Claims(backend, settings.lease)
         self.activities = Activities(catalog, backend, self.claims, client, self._resources)
-        self.tasks = Tasks(backend, settings, self.claims, self.activities, settler, self._finish)
+        self.tasks = Tasks(
+            backend, settings, self.claims, self.activities, settler, self._finish, agenda.expect
+        )
         stepper = Stepper(catalog, backend, self._cache, self._guard, self.tasks, agenda.expect)
         self.runs = Runs(
             backend, self._cache, stepper, Queries(backend, self._cache, self._guard, stepper), settler
