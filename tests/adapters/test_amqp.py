@@ -5,10 +5,10 @@ import contextlib
 
 import aio_pika
 import pytest
-from durabbit_adapters.amqp import transport
+from durabbit_adapters.amqp import link, transport
 
 from durabbit import Unavailable
-from durabbit.testing.contracts.transport import QUEUE
+from durabbit.testing.contracts.transport import QUEUE, Process
 from tests.support import servers
 from tests.support.proxy import Proxy
 from tests.support.waiting import eventually
@@ -186,6 +186,26 @@ async def test_a_broker_that_does_not_answer_holds_up_neither_open_nor_close(
 ):
     monkeypatch.setattr(transport, "_OPEN_SECONDS", 0.05)
     monkeypatch.setattr(transport, "_CONNECT_SECONDS", 3600)
+    monkeypatch.setattr(link, "_CLOSE_SECONDS", 0.05)
     proxy.hold_replies()
     await (await amqp.join(proxy.url)).close()
     assert ["does not answer" in message for message in caplog.messages] == [True]
+
+
+@pytest.mark.parametrize("phase", ["connecting", "dropping a broken link"])
+async def test_a_close_at_any_moment_leaves_nothing_running(amqp, phase, monkeypatch):
+    monkeypatch.setattr(link, "_CLOSE_SECONDS", 60)
+    before = asyncio.all_tasks()
+    for moment in range(12):
+        ada = Process(servers.broker_url(), amqp)
+        opening = asyncio.create_task(ada.transport.open())
+        if phase == "connecting":
+            await asyncio.wait([opening], timeout=0.001 * 1.5**moment)
+        else:
+            await opening
+            ada.transport._link.fail("a test broke it")
+            for _ in range(3 * moment):
+                await asyncio.sleep(0)
+        opening.cancel()
+        await ada.close()
+        await eventually(lambda: asyncio.all_tasks() <= before)

@@ -42,12 +42,18 @@ class Link:
         self._wiring = wiring
         self._address = address
         self._topology = Topology(wiring.app)
+        self._connecting: asyncio.Task[None] | None = None
         self._connections: list[AbstractConnection] = []
         self._queues: dict[str, AbstractQueue] = {}
         self._consumers: dict[str, str] = {}
         self._declaring = asyncio.Lock()
 
     async def connect(self, url: str) -> None:
+        # Cancelled in the middle of a handshake, aiormq leaves tasks behind, so `close` lets this end first.
+        self._connecting = asyncio.create_task(self._connect(url))
+        await asyncio.shield(self._connecting)
+
+    async def _connect(self, url: str) -> None:
         # A memory or disk alarm blocks a connection that publishes, so consuming has its own.
         self._inbound = await self._channel(url, "consumer")
         outbound = await self._channel(url, "publisher")
@@ -80,6 +86,8 @@ class Link:
 
     async def close(self) -> None:
         self.fail("it was closed")
+        if self._connecting:
+            await asyncio.gather(asyncio.wait_for(self._connecting, _CLOSE_SECONDS), return_exceptions=True)
         for connection in self._connections:
             with contextlib.suppress(*FAULTS):
                 await asyncio.wait_for(connection.close(), _CLOSE_SECONDS)

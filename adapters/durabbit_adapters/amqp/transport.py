@@ -47,6 +47,7 @@ class AmqpTransport:
         self._wiring = wiring
         self._link: Link | None = None
         self._keeper: asyncio.Task[None] | None = None
+        self._unlinking: asyncio.Task[None] | None = None
         self._handlers: dict[str, Callable[[Delivery], None]] = {}
         self._matching = asyncio.Lock()
         self._outage = OutageLog("broker")
@@ -64,6 +65,8 @@ class AmqpTransport:
         if self._keeper:
             self._keeper.cancel()
             await asyncio.wait([self._keeper])
+        if self._unlinking:
+            await asyncio.wait([self._unlinking])
 
     async def publish(self, queue: str, body: bytes, headers: Mapping[str, str]) -> None:
         async with self._linked() as link:
@@ -109,7 +112,8 @@ class AmqpTransport:
                 error = self._explained(await self._hold(link, first_try))
             finally:
                 self._link = None
-                await link.close()
+                self._unlinking = asyncio.create_task(link.close())
+                await asyncio.shield(self._unlinking)  # Cut short, it would leave a connection open.
             if not first_try.done():
                 if isinstance(error, ConfigurationError):
                     first_try.set_exception(error)
