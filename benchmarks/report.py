@@ -17,7 +17,7 @@ def figures_table(results: dict[Case, Figures]) -> str:
         [subject, mode, *(describe(results.get(Case(subject, mode, workload))) for workload in WORKLOADS)]
         for subject, mode in dict.fromkeys((case.subject, case.mode) for case in results)
     ]
-    return _table(["subject", "mode", "W1 workflows/s", "W2 median / p99 ms", "W3 median / p99 ms"], rows)
+    return table(["subject", "mode", "W1 workflows/s", "W2 median / p99 ms", "W3 median / p99 ms"], rows)
 
 
 def targets_table(results: dict[Case, Figures]) -> str:
@@ -28,10 +28,10 @@ def targets_table(results: dict[Case, Figures]) -> str:
             rows.append([target.title, bound, "", "not measured"])
         else:
             rows.append([target.title, bound, f"{ratio:.2f}x", "MISSED" if target.missed(results) else "met"])
-    return _table(["target", "bound", "ratio", "verdict"], rows)
+    return table(["target", "bound", "ratio", "verdict"], rows)
 
 
-def _table(header: list[str], rows: list[list[str]]) -> str:
+def table(header: list[str], rows: list[list[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
     lines = [header, ["-" * width for width in widths], *rows]
     return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)

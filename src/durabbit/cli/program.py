@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 import typer
 
-from durabbit.cli import daemon, messages, reading, starting, steering, text
+from durabbit.cli import daemon, machines, messages, reading, starting, steering, text
 from durabbit.cli.target import AppOption, BrokerOption, StoreOption, Target
 from durabbit.errors import Error
 
 program = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
 
-for topic in (daemon, starting, reading, messages, steering):
+for topic in (daemon, starting, reading, messages, steering, machines):
     program.add_typer(topic.commands)
 
 

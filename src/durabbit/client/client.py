@@ -3,6 +3,7 @@
 import uuid
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any, ParamSpec, TypeVar, overload
 
 from msgspec import Raw
@@ -11,7 +12,8 @@ from durabbit.backend import launching, routes, steering
 from durabbit.backend.backend import Backend
 from durabbit.client import description
 from durabbit.client.description import RunInfo
-from durabbit.client.process import LinkedToken, Process
+from durabbit.client.pass_tokens import LinkedToken
+from durabbit.client.process import Process
 from durabbit.client.run import Run
 from durabbit.client.waiting import Waiting
 from durabbit.definitions import options
@@ -161,7 +163,7 @@ class Client:
 
     async def _start_with_token(self, machine: Machine[Any], wish: launching.Start) -> Process[Any]:
         started = wish.started
-        linked = LinkedToken(machine._first_token, started.run_id)
+        linked = LinkedToken(machine._first_token, started.id, started.run_id, key=started.run_id)
         with ExitStack() as unless_started:
             unless_started.callback(linked.unlink)
             started.kwargs = {"token": Raw(ev.encode(linked.as_it_is()))}
@@ -169,7 +171,8 @@ class Client:
             process = self._process(started.id, machine, wish.joined is None)
             if process.created:
                 unless_started.pop_all()
-                self._backend.background.spawn(process._relay_to_first_pass(linked, started.run_id))
+                pass_ends = partial(process._first_pass_ends, started.run_id, machine._settings.delay)
+                self._backend.background.spawn(linked.relay(self._backend, pass_ends))
         return process
 
     def _handle(

@@ -1,9 +1,9 @@
 """A client's handle on a machine's process."""
 
 import asyncio
-import contextlib
 import uuid
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 import msgspec
@@ -12,46 +12,35 @@ from msgspec import Raw
 from durabbit.backend import launching, steering
 from durabbit.backend.routes import Route
 from durabbit.client import snapshots
+from durabbit.client.pass_tokens import LinkedToken
 from durabbit.client.run import Run, checked_key
 from durabbit.client.snapshots import Snapshot
+from durabbit.client.waiting import POLL_SECONDS
 from durabbit.errors import (
     CommandRefused,
-    Error,
     InvalidPayload,
     ProcessClosed,
     ProcessExecutionError,
     RemoteError,
     RunClosed,
+    UpdateRejected,
 )
 from durabbit.history import events as ev
 from durabbit.history import failures
 from durabbit.history.payloads import Codec
 from durabbit.patterns.machines import offers, protocol
 from durabbit.patterns.machines.blueprint import spelled
+from durabbit.patterns.machines.code import NO_CODE
 from durabbit.patterns.machines.image import Refused
 from durabbit.patterns.machines.machine import Machine
-from durabbit.patterns.machines.passes import text_of
 from durabbit.patterns.machines.protocol import Request, Response, Setback
-from durabbit.ports import store, token_sources
+from durabbit.ports import store
 from durabbit.telemetry import spans
-from durabbit.tokens import CancellationToken
-from durabbit.values import IfClosed, Status, identifier, reason_text
+from durabbit.values import IfClosed, Status, identifier
 
 D = TypeVar("D")
 
 _PAYLOAD: Codec[Any] = Codec(Any, "the command's payload")
-
-
-class LinkedToken:
-    """A pass's token in its caller's process."""
-
-    def __init__(self, source: object, key: str) -> None:
-        self.token = CancellationToken()
-        self.unlink = token_sources.link(source, self.token)
-        self._key = key
-
-    def as_it_is(self) -> ev.PassToken:
-        return ev.PassToken(self._key, self.token.cancelled, reason_text(self.token.reason))
 
 
 class Process(Run[D], Generic[D]):
@@ -87,8 +76,8 @@ class Process(Run[D], Generic[D]):
         actor = None if actor is None else identifier(actor, "an actor's name")
         request = Request("command", identifier(name, "a command's name"), raw, actor)
         run = await self._locate()
-        if not wait and key is None:
-            await self._refuse_early(run, request)
+        if not wait:
+            await self._refuse_early(run, request, may_be_a_repeat=key is not None)
         await self._ask(run, request, token, key, wait=wait)
 
     async def request_break(self) -> None:
@@ -114,13 +103,13 @@ class Process(Run[D], Generic[D]):
         }
         await self._ask(await self._locate(), Request("migrate", states=renamed))
 
-    async def _refuse_early(self, run: store.Run, request: Request) -> None:
+    async def _refuse_early(self, run: store.Run, request: Request, *, may_be_a_repeat: bool) -> None:
         """For a caller that will not hear the verdict."""
         image, settled = await snapshots.read(self._backend, run)
         commands = image.blueprint.commands
         unknown = image.blueprint.initial and spelled(request.name, commands) not in commands
-        if self._machine and (settled or unknown):
-            verdict = offers.consider(image, self._machine._code, request)
+        if unknown or (settled and not may_be_a_repeat):
+            verdict = offers.consider(image, self._machine._code if self._machine else NO_CODE, request)
             if isinstance(verdict, Refused):
                 raise CommandRefused(f"run {self.id!r}: {verdict.reason}")
 
@@ -159,25 +148,29 @@ class Process(Run[D], Generic[D]):
         wait: bool = True,
     ) -> None:
         key = checked_key(key) or uuid.uuid4().hex
-        linked = None if source is None else LinkedToken(source, key)
+        linked = None if source is None else LinkedToken(source, self.id, run.run_id, key)
         request.token = linked.as_it_is() if linked else None
-        event = self._update_event(protocol.REQUEST, Raw(ev.encode(request)), key)
+        event = self._event_of(request, key)
         if linked:
-            self._backend.background.spawn(self._relay(linked, run, event))
+            self._backend.background.spawn(linked.relay(self._backend, partial(self._answer_to, event, run)))
         try:
             if not wait:
                 await steering.post(self._backend, run, event, event.key)
                 return
-            answer = await self._answer_to(event, run)
+            answer = self._value_of(await self._answer_to(event, run), "the request")
+        except UpdateRejected:
+            raise CommandRefused(
+                f"run {self.id!r} has not begun, or {run.workflow!r} is no state machine. On offer: nothing."
+            ) from None
         except RunClosed:
             raise ProcessClosed(
                 f"run {self.id!r} has ended. On offer: nothing. Revive it with set_state or proceed."
             ) from None
-        response = msgspec.json.decode(self._value_of(answer, "the request"), type=Response)
+        response = msgspec.json.decode(answer, type=Response)
         if response.refusal:
             raise CommandRefused(f"run {self.id!r}: {response.refusal}")
         if setback := response.setback:
-            message = f"run {self.id!r} is in status {response.status}: {text_of(setback)}"
+            message = f"run {self.id!r} is in status {response.status}: {setback.text}"
             raise ProcessExecutionError(message, response.status) from self._cause_of(setback)
 
     def _cause_of(self, setback: Setback) -> BaseException:
@@ -189,35 +182,11 @@ class Process(Run[D], Generic[D]):
         raises = self._machine._raises_of(setback.activity) if self._machine else ()
         return failures.error_of(failure, setback.activity, setback.attempts, raises)
 
-    async def _relay_to_first_pass(self, linked: LinkedToken, run_id: str) -> None:
-        with contextlib.ExitStack() as on_failure, contextlib.suppress(Error):
-            on_failure.callback(linked.unlink)
-            run = await self._backend.persist(steering.locate, self._backend, self.id, run_id)
-            on_failure.pop_all()
-            await self._relay(
-                linked, run, self._update_event(protocol.REQUEST, Raw(ev.encode(Request("wait"))), None)
-            )
+    async def _first_pass_ends(self, run_id: str, delay: float | None) -> None:
+        run = await self._backend.persist(steering.locate, self._backend, self.id, run_id)
+        # A process that has not begun refuses every request.
+        while (await self._answer_to(self._event_of(Request("wait"), None), run)).refused:
+            await asyncio.sleep(delay or POLL_SECONDS)
 
-    async def _relay(self, linked: LinkedToken, run: store.Run, request: ev.UpdateRequested) -> None:
-        """Pass the token's firing on until the request has its answer, even if the caller has stopped
-        waiting.
-        """
-        backend = self._backend
-        tasks = [asyncio.create_task(self._answer_to(request, run)), asyncio.create_task(linked.token.wait())]
-        try:
-            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-            if not tasks[0].done():
-                with contextlib.suppress(Error):
-                    await backend.persist(
-                        steering.fire_token,
-                        backend,
-                        run,
-                        protocol.TOKEN_FIRED.name,
-                        linked.as_it_is(),
-                        request.trace,
-                    )
-        finally:
-            linked.unlink()
-            for task in tasks:
-                task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
+    def _event_of(self, request: Request, key: str | None) -> ev.UpdateRequested:
+        return self._update_event(protocol.REQUEST, Raw(ev.encode(request)), key)

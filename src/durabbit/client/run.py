@@ -75,7 +75,8 @@ class Run(Generic[R]):
                 await self._waiting.watch(run_id)
                 if cancel_on is not None:
                     stack.callback((fired := asyncio.ensure_future(token.wait())).cancel)
-                    await asyncio.wait([fired, outcome], return_when=asyncio.FIRST_COMPLETED)
+                    either: list[asyncio.Future[Any]] = [fired, outcome]
+                    await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
             finally:
                 if token.cancelled:  # Also if the source has cancelled this very task, or is about to.
                     await asyncio.shield(self._cancel(run_id, token.reason))

@@ -4,13 +4,13 @@ import asyncio
 import time
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 from durabbit.backend.backend import Backend
 from durabbit.errors import NotFound
 from durabbit.history import events as ev
-from durabbit.history.payloads import Codec
 from durabbit.patterns.machines import offers
+from durabbit.patterns.machines.code import NO_CODE
 from durabbit.patterns.machines.image import ENDED, Image
 from durabbit.patterns.machines.machine import Machine
 from durabbit.ports.store import Loaded, Run
@@ -19,7 +19,6 @@ from durabbit.values import ProcessStatus, Status
 D = TypeVar("D")
 
 _CATCH_UP_SECONDS = 5
-_UNTYPED: Codec[Any] = Codec(Any, "the process's data")
 _CLOSED = {Status.COMPLETED: ProcessStatus.FINALIZED, Status.CANCELLED: ProcessStatus.CANCELLED}
 
 
@@ -45,7 +44,7 @@ class Snapshot(Generic[D]):
 
 async def take(backend: Backend, run: Run, machine: Machine[D] | None) -> Snapshot[D]:
     image, _ = await read(backend, run)
-    decode, root = (machine._code.data if machine else _UNTYPED).decode, image.root
+    decode, root = (machine._code if machine else NO_CODE).data.decode, image.root
     initial = image.blueprint.initial or (machine._blueprint.initial if machine else "")
     is_open = root.status not in ENDED
     return Snapshot(
@@ -68,6 +67,8 @@ async def read(backend: Backend, run: Run) -> tuple[Image, bool]:
     loaded = await _caught_up(backend, run)
     events = [ev.decode(body) for body in loaded.events]
     image = Image.from_history(events)
+    if not image.blueprint.initial and any(isinstance(each, ev.RunEntered) for each in events):
+        raise NotFound(f"run {run.id!r} is no process: {run.workflow!r} is a workflow, not a state machine")
     if loaded.run.outcome is not None:
         image.root.status = _CLOSED.get(Status(loaded.run.status), ProcessStatus.TERMINATED)
     asked = sum(isinstance(each, ev.UpdateRequested) - isinstance(each, ev.UpdateEnded) for each in events)

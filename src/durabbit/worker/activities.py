@@ -104,6 +104,7 @@ class Activities:
         try:
             left = None if judge.deadline is None else judge.deadline - clock.now()
             ended = await attempt.run(function, args, kwargs, context, left)
+            await self._claims.catch_up_token(claim)
         except asyncio.CancelledError:
             spans.end(span, "handed back")
             raise

@@ -10,6 +10,7 @@ from durabbit.backend import steering, tickets
 from durabbit.backend.backend import Backend
 from durabbit.backend.background import wait_or_timeout
 from durabbit.backend.messages import Tell
+from durabbit.client import pass_tokens
 from durabbit.history import events as ev
 from durabbit.ports.store import Lease, Task
 from durabbit.telemetry import names, spans
@@ -94,6 +95,12 @@ class Claims:
     async def read_token(self, claim: Claim) -> None:
         if (token := claim.ticket.pass_token) and not claim.pass_token.cancelled:
             token = await self._backend.persist(steering.token_now, self._backend, claim.task.run_id, token)
+            if token.fired:
+                claim.pass_token.cancel(token.reason)
+
+    async def catch_up_token(self, claim: Claim) -> None:
+        if (token := claim.ticket.pass_token) and not claim.pass_token.cancelled:
+            token = await pass_tokens.catch_up(self._backend, claim.task.run_id, token)
             if token.fired:
                 claim.pass_token.cancel(token.reason)
 

@@ -61,4 +61,12 @@ class Code:
         return self.data.encode_within(data if merged is None else merged, limit)
 
 
+class _NoCode(Code):
+    """For a client that knows an app by its name alone. What takes code is left for the worker to check."""
+
+    def allows(self, transition: Transition, actor: str | None, data: Raw) -> bool:
+        return "allow" in transition.code or super().allows(transition, actor, data)
+
+
+NO_CODE = _NoCode(Codec(Any, "the process's data"))
 _UNTYPED: Codec[Any] = Codec(Any, "a command's payload")

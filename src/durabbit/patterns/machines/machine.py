@@ -7,10 +7,11 @@ from typing import Any, Generic, Literal, Self, TypeVar, Unpack
 
 from msgspec import Raw, structs
 
+from durabbit.definitions import retries
 from durabbit.definitions.activity import Activity
 from durabbit.definitions.options import WorkflowOptions, WorkflowSettings
 from durabbit.definitions.workflow import Workflow
-from durabbit.errors import ConfigurationError, InvalidPayload, ProcessExecutionError, WrongContext
+from durabbit.errors import ConfigurationError, InvalidPayload, WrongContext
 from durabbit.history import events as ev
 from durabbit.history.payloads import Codec
 from durabbit.patterns import private
@@ -65,13 +66,23 @@ class Machine(Workflow[[D], D], Generic[D]):
         self._declare = declare
         self._code = Code(Codec(data, f"the data of machine {self.name!r}"))
         self._activities: list[tuple[str, _AnyActivity]] = []
+        self._declared_parts: dict[tuple[str, str], object] = {}
         self._timers: dict[tuple[str, object], str] = {}
+        self._refuse_retry()
 
     def options(self, *, token: object = None, **options: Unpack[WorkflowOptions]) -> Self:
         """A copy with other options. `token` is a token or a source, and belongs to the first pass."""
         changed = self._with(options)
         changed._first_token = self._first_token if token is None else token
+        changed._refuse_retry()
         return changed
+
+    def _refuse_retry(self) -> None:
+        if self._settings.retry is not retries.NEVER:
+            raise self._wrong(
+                "it takes no `retry`, which would undo commands. "
+                "Give its actions one, and revive a terminated process with proceed()."
+            )
 
     # Declaring
 
@@ -131,7 +142,7 @@ class Machine(Workflow[[D], D], Generic[D]):
                 raise self._wrong(
                     f"the `{role}` of {where} must be a plain function: it runs in the workflow"
                 )
-        parts = {role: part for role, part in functions.items() if part is not None}
+        parts = {role: part for role, part in {**functions, "payload": payload}.items() if part is not None}
         delay = (
             None if after is None or callable(after) else seconds(after, f"the `after` of {where}", zero=True)
         )
@@ -145,14 +156,15 @@ class Machine(Workflow[[D], D], Generic[D]):
             when=None if when is None else self._call_of(when, f"the condition of {where}"),
             otherwise=otherwise,
             fork=fork,
-            code=[*parts, *(["payload"] if payload is not None else [])],
+            code=list(parts),
         )
-        self._blueprint.transitions.append(transition)
-        self._code.parts |= {(transition.key, role): part for role, part in parts.items()}
-        if payload is not None:
-            self._code.parts[transition.key, "payload"] = Codec(
-                payload, f"the payload of command {command!r}"
+        for role, part in parts.items():
+            if self._declared_parts.setdefault((transition.key, role), part) != part:
+                raise self._wrong(f"the transition {transition.key} is declared twice, with another `{role}`")
+            self._code.parts[transition.key, role] = (
+                Codec(part, f"the payload of command {command!r}") if role == "payload" else part
             )
+        self._blueprint.transitions.append(transition)
 
     def on(self, event: Literal["entered", "status", "error"]) -> Callable[[HandlerT], HandlerT]:
         """Declare a handler. Like an action it is an activity that takes the data, but it changes nothing."""
@@ -229,8 +241,6 @@ class Machine(Workflow[[D], D], Generic[D]):
     async def _run(self, image: Image, token: ev.PassToken | None, fired: Sequence[ev.PassToken]) -> Raw:
         scheduler = Scheduler(image, self._code, fired, self._current_blueprint)
         await scheduler.run(token)
-        if image.root.status is ProcessStatus.TERMINATED:
-            raise ProcessExecutionError(image.errors[-1], image.root.status)
         if image.root.status is not ProcessStatus.FINALIZED:
             successor: Workflow[..., Any] = self.options(timeout=private.time_left())
             successor.continue_as_new(image=image, fired=scheduler.fired_for_queued)

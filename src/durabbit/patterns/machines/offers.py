@@ -1,6 +1,6 @@
 """Which commands a process offers, and which of its branches takes one."""
 
-from durabbit.errors import InvalidPayload, suggest
+from durabbit.errors import suggest
 from durabbit.history.events import NULL
 from durabbit.patterns.machines.blueprint import Transition, spelled
 from durabbit.patterns.machines.code import Code
@@ -28,8 +28,15 @@ def commands(offers: list[tuple[Branch, Transition]]) -> list[str]:
     return list(dict.fromkeys(each.command for _, each in offers if each.command))
 
 
-def is_offered(image: Image, command: str) -> bool:
-    return spelled(command, image.blueprint.commands) in commands(on_offer(image))
+def is_for_a_resting_branch(image: Image, request: Request) -> bool:
+    """If not, a branch that runs may yet offer the command to this actor. No user code is called."""
+    name = spelled(request.name, image.blueprint.commands)
+    offered = [each for _, each in on_offer(image) if each.command == name]
+    if any(not each.restricted or request.actor in (each.actors or ()) for each in offered):
+        return True
+    return bool(offered) and all(
+        each in offered for each in image.blueprint.transitions if each.command == name
+    )
 
 
 def consider(image: Image, code: Code, request: Request) -> Began | Refused:
@@ -61,8 +68,8 @@ def _misfit(code: Code, transitions: list[Transition], request: Request) -> str 
     try:
         for transition in typed:
             code.payload(transition.key).decode(request.payload)
-    except InvalidPayload as error:
-        return f"has a wrong payload: {error}."
+    except Exception as error:  # Not only InvalidPayload: the classes' own checks run here.
+        return f"has a wrong payload: {str(error) or type(error).__name__}."
     return None if typed or request.payload == NULL else "takes no payload."
 
 

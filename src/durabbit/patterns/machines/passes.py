@@ -210,10 +210,12 @@ class Pass:
         self._note(setback)
         commands = any(each.command for each in self._image.blueprint.leaving(branch.state))
         status = ProcessStatus.ERROR if commands or branch.deadlines else ProcessStatus.TERMINATED
-        await self._tell_regardless("error", status=status, error=text_of(setback))
+        await self._tell_regardless("error", status=status, error=setback.text)
         await self._tell_regardless("status", status=status)
         if status is ProcessStatus.TERMINATED and branch.number != ROOT:  # The root's end cancels them.
             await self._let_subprocesses_rest()
+        elif status is ProcessStatus.TERMINATED:
+            process.terminated_by = setback.text
         process.closing.discard(branch.number)
         process.record(Rested(branch.number, status))
         self.response = Response(setback=setback, status=status)
@@ -232,7 +234,7 @@ class Pass:
         occasion = structs.replace(
             self._occasion, **{"state": self._branch.state, "token": self._token} | facts
         )
-        where = f"{call.name!r} failed in state {occasion.state!r}"
+        where = f"{call.name!r} failed" + (f" in state {occasion.state!r}" if occasion.state else "")
         try:
             return await calls.perform(call, data, occasion)
         except ActivityFailed as error:
@@ -261,11 +263,7 @@ class Pass:
             raise _Failed(Setback(what, problem))
 
     def _note(self, setback: Setback) -> None:
-        self._process.record(Faulted(text_of(setback)))
+        self._process.record(Faulted(setback.text))
 
     def _limit(self, message: str, state: str) -> _Failed:
         return _Failed(Setback(f"state {state!r} could not be entered", Failure("LimitReached", message)))
-
-
-def text_of(setback: Setback) -> str:
-    return ": ".join(filter(None, (setback.summary, setback.failure.type, setback.failure.message)))

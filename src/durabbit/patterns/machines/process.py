@@ -39,6 +39,8 @@ class Process:
     merges: list[Merge] = field(default_factory=list)
     closing: set[int] = field(default_factory=set)
     """The branches that are ending, whose subprocesses must begin no pass."""
+    terminated_by: str | None = None
+    """The failure that ended the process, which a handler's may follow in the image's errors."""
 
     def record(self, change: Change) -> None:
         self.decide(lambda: change)

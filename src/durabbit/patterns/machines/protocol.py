@@ -35,6 +35,10 @@ class Setback(Struct, omit_defaults=True):
     activity: str | None = None
     attempts: int = 1
 
+    @property
+    def text(self) -> str:
+        return ": ".join(filter(None, (self.summary, self.failure.type, self.failure.message)))
+
 
 class Response(Struct, omit_defaults=True):
     refusal: str | None = None

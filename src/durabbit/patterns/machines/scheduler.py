@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Raw
 
 from durabbit.cancellation import CancelScope
-from durabbit.errors import CommandRefused
+from durabbit.errors import CommandRefused, ProcessExecutionError
 from durabbit.history import events as ev
 from durabbit.history.failures import Failure
 from durabbit.patterns import private
@@ -59,7 +59,7 @@ class Scheduler:
         return [self._process.fired[each.key] for each in tokens if each and each.key in self._process.fired]
 
     async def run(self, first_token: ev.PassToken | None) -> None:
-        """Returns when the process has ended, or rests and should continue as new."""
+        """Returns when the process is finalized, or rests and should continue as new."""
         process = self._process
         try:
             with CancelScope() as scope:
@@ -76,6 +76,8 @@ class Scheduler:
         except asyncio.CancelledError:
             await Pass(process, self._image.root, ev.Occasion()).announce_cancellation()
             raise
+        if process.terminated_by:
+            raise ProcessExecutionError(process.terminated_by, ProcessStatus.TERMINATED)
 
     async def _hear_breaks(self) -> None:
         async for _ in protocol.BREAK:
@@ -132,7 +134,7 @@ class Scheduler:
         if self._serving or not self._queue or self._process.closing & self._image.branches.keys():
             return False
         request = protocol.read_request(self._queue[0].value)
-        if request.kind == "command" and offers.is_offered(self._image, request.name):
+        if request.kind == "command" and offers.is_for_a_resting_branch(self._image, request):
             return True
         if request.kind in ("proceed", "set_state", "wait"):
             return not self._process.is_busy(self._image.root)

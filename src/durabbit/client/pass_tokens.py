@@ -1,0 +1,60 @@
+"""The caller's end of a pass's token: commits its firing, so that the process and its activities see it."""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable
+from weakref import WeakValueDictionary
+
+from durabbit.backend import steering
+from durabbit.backend.backend import Backend
+from durabbit.errors import Error
+from durabbit.history import events as ev
+from durabbit.patterns.machines import protocol
+from durabbit.ports import token_sources
+from durabbit.telemetry import spans
+from durabbit.tokens import CancellationToken
+from durabbit.values import reason_text
+
+_linked: "WeakValueDictionary[tuple[str, str], LinkedToken]" = WeakValueDictionary()
+
+
+class LinkedToken:
+    def __init__(self, source: object, id: str, run_id: str, key: str) -> None:
+        self._token = CancellationToken()
+        self.unlink = token_sources.link(source, self._token)
+        self._id, self._run_id, self._key = id, run_id, key
+        self._trace = spans.current()
+        _linked[run_id, key] = self
+
+    def as_it_is(self) -> ev.PassToken:
+        return ev.PassToken(self._key, self._token.cancelled, reason_text(self._token.reason))
+
+    async def relay(self, backend: Backend, pass_ends: Callable[[], Awaitable[object]]) -> None:
+        """Lasts as long as the pass, even if the caller has stopped waiting for that."""
+        ended, fired = asyncio.ensure_future(pass_ends()), asyncio.ensure_future(self._token.wait())
+        try:
+            await asyncio.wait([ended, fired], return_when=asyncio.FIRST_COMPLETED)
+            if not ended.done():
+                await self._commit_firing(backend)
+        finally:
+            self.unlink()
+            ended.cancel()
+            fired.cancel()
+            await asyncio.gather(ended, fired, return_exceptions=True)
+
+    async def _commit_firing(self, backend: Backend) -> None:
+        async def commit() -> None:
+            run = await steering.locate(backend, self._id, self._run_id)
+            await steering.fire_token(backend, run, protocol.TOKEN_FIRED.name, self.as_it_is(), self._trace)
+
+        with contextlib.suppress(Error):  # The run has ended, and the pass with it.
+            await backend.persist(commit)
+
+
+async def catch_up(backend: Backend, run_id: str, token: ev.PassToken) -> ev.PassToken:
+    """For a worker in the caller's own process, where an activity's end must not overtake the firing."""
+    linked = _linked.get((run_id, token.key))
+    if linked is None or not linked._token.cancelled:
+        return token
+    await linked._commit_firing(backend)
+    return linked.as_it_is()
