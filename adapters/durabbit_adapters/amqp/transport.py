@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import logging
+import ssl
 import uuid
+from collections import deque
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextvars import ContextVar
 
@@ -13,6 +15,7 @@ from durabbit.backend.outage import OutageLog
 from durabbit.errors import ConfigurationError, Unavailable
 from durabbit.ports import registry
 from durabbit.ports.transport import Delivery, Wiring
+from durabbit_adapters.amqp import addresses
 from durabbit_adapters.amqp.link import FAULTS, Link
 
 _CONNECT_SECONDS = 10
@@ -27,8 +30,10 @@ _REFUSALS = (
     exceptions.IncompatibleProtocolError,
     exceptions.ChannelAccessRefused,
     exceptions.ConnectionNotAllowed,
-    ValueError,  # A certificate that fails its check is one too.
+    ssl.SSLError,
+    ValueError,
 )
+_HANG_UPS = (ssl.SSLEOFError, ssl.SSLZeroReturnError, ssl.SSLSyscallError)
 
 # aiormq logs each failed connect, and a traceback for each lost one. For our own, we say it once.
 _is_ours = ContextVar("is_ours", default=False)
@@ -41,9 +46,8 @@ class AmqpTransport:
     def __init__(self, url: str, wiring: Wiring) -> None:
         self.address = uuid.uuid4().hex
         self._shown = registry.shown(url, "broker")
-        if not url.startswith(("amqp://", "amqps://")):  # aiormq would take amqp+ssl:// as plain text.
-            raise ConfigurationError(f"the broker URL {self._shown} must begin amqp://, or amqps:// for TLS")
-        self._url = url
+        self._urls = deque(addresses.of(url))
+        """The first is the one in use, or the next to try."""
         self._wiring = wiring
         self._link: Link | None = None
         self._keeper: asyncio.Task[None] | None = None
@@ -107,13 +111,7 @@ class AmqpTransport:
     async def _keep_linked(self, first_try: asyncio.Future[None]) -> None:
         _is_ours.set(True)
         while True:
-            link = Link(self._wiring, self.address)
-            try:
-                error = self._explained(await self._hold(link, first_try))
-            finally:
-                self._link = None
-                self._unlinking = asyncio.create_task(link.close())
-                await asyncio.shield(self._unlinking)  # Cut short, it would leave a connection open.
+            error = await self._try_each_address(first_try)
             if not first_try.done():
                 if isinstance(error, ConfigurationError):
                     first_try.set_exception(error)
@@ -123,9 +121,27 @@ class AmqpTransport:
             await asyncio.sleep(self._pause)
             self._pause = min(2 * self._pause, _LONGEST_PAUSE)
 
+    async def _try_each_address(self, first_try: asyncio.Future[None]) -> ConfigurationError | Unavailable:
+        """Holds the first link that can be made. Returns why it has ended, or why there was none."""
+        refusal = None
+        for _ in range(len(self._urls)):
+            link = Link(self._wiring, self.address)
+            try:
+                error = self._explained(await self._hold(link, first_try))
+            finally:
+                was_held, self._link = self._link is link, None
+                self._unlinking = asyncio.create_task(link.close())
+                await asyncio.shield(self._unlinking)  # Cut short, it would leave a connection open.
+            self._urls.rotate(-1)
+            if was_held:
+                return error
+            if isinstance(error, ConfigurationError):
+                refusal = error
+        return refusal or error
+
     async def _hold(self, link: Link, first_try: asyncio.Future[None]) -> object:
         """Returns why the link could not be made, or has ended."""
-        connected = asyncio.wait_for(link.connect(self._url), _CONNECT_SECONDS)
+        connected = asyncio.wait_for(link.connect(self._urls[0]), _CONNECT_SECONDS)
         [failure] = await asyncio.gather(connected, return_exceptions=True)
         if failure:
             return failure
@@ -145,7 +161,8 @@ class AmqpTransport:
 
     def _explained(self, cause: object) -> ConfigurationError | Unavailable:
         if reason := _refusal(cause):
-            return ConfigurationError(f"RabbitMQ at {self._shown} cannot be used: {reason}")
+            refusing = registry.shown(self._urls[0], "broker")
+            return ConfigurationError(f"RabbitMQ at {refusing} cannot be used: {reason}")
         return Unavailable(
             f"RabbitMQ at {self._shown} is away: {_text(cause)}. "
             "Meanwhile work goes through the store, a little late."
@@ -159,7 +176,7 @@ def _refusal(cause: object) -> str | None:
     for error in (cause, getattr(cause, "__cause__", None)):
         if isinstance(error, FileNotFoundError):
             return "the URL's cafile, certfile or keyfile does not exist"
-        if isinstance(error, _REFUSALS):
+        if isinstance(error, _REFUSALS) and not isinstance(error, _HANG_UPS):
             return _text(error)
     return None
 

@@ -1,80 +1,67 @@
-"""The connections to PostgreSQL, its schema's migrations, and its errors in durabbit's terms."""
+"""The connections to PostgreSQL, direct or through a pooler, and its errors in durabbit's terms."""
 
 import contextlib
-import os
 import re
+import ssl
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from typing import Any, TypeVar
-from urllib.parse import parse_qsl, urlencode
 
 import asyncpg
 
 from durabbit.errors import ConfigurationError, Unavailable
-from durabbit.ports import registry
 from durabbit_adapters import sql
+from durabbit_adapters.postgres import schema
+from durabbit_adapters.postgres.address import Address
 
-_PACKAGE = "durabbit_adapters.postgres"
-_STATEMENTS = sql.statements(_PACKAGE, "runs.sql", "commit.sql", "tasks.sql")
-_MIGRATION_LOCK = int.from_bytes(b"durabbit")
-_CONNECT_SECONDS = 10
+_STATEMENTS = sql.statements(schema.PACKAGE, "runs.sql", "commit.sql", "tasks.sql")
 _STATEMENT_SECONDS = 60
-_CONNECTIONS = 8
 _CACHED_STATEMENTS = 100
 _DEADLOCK_RETRIES = 5
-_TLS_FILES = ("sslrootcert", "sslcert", "sslkey", "sslcrl")
-_SESSION = {
-    "application_name": "durabbit",
-    "default_transaction_isolation": "read committed",
-    # Each statement is planned once, perhaps on empty tables, and must use its indexes when they are large.
-    "plan_cache_mode": "force_generic_plan",
-    "enable_seqscan": "off",
-    "jit": "off",
-}
+# Each statement is planned once, perhaps on empty tables, and must use its indexes when they are large.
+_PLANNER = ("plan_cache_mode = force_generic_plan", "enable_seqscan = off", "jit = off")
+_SET_SESSION = "; ".join(
+    f"SET {each}" for each in (*_PLANNER, "default_transaction_isolation = 'read committed'")
+)
+_BEGIN = "; ".join(["BEGIN ISOLATION LEVEL READ COMMITTED", *(f"SET LOCAL {each}" for each in _PLANNER)])
 # SQLSTATE classes: connection, read-only standby, rollback, resources, locks, shutdown, system.
 _PASSING = ("08", "25", "40", "53", "55", "57", "58")
 # Login, unknown database, privilege, and a setting that is unknown, has a wrong value or cannot be set.
 _MISCONFIGURED = ("28", "3D", "42501", "42704", "22023", "55P02")
+# PgBouncer gives all its errors one SQLSTATE, and asyncpg has no class for a server without TLS.
+_REFUSED = re.compile(
+    r"authentication failed|no such (database|user)|unsupported startup parameter|SSL required|rejected SSL"
+)
+# The statements are prepared under one name in each client, and a pooler has mixed the clients up.
+_MIXED_UP = ("26000", "42P05")
 
 T = TypeVar("T")
 Fetch = Callable[..., Awaitable[list[Any]]]
 
 
 class Database:
-    def __init__(self, url: str) -> None:
-        self._shown = registry.shown(url, "store")
-        location, _, query = re.sub(r"^[^:]+", "postgresql", url).partition("?")
-        options = dict(parse_qsl(query))
-        if "ssl" in options:  # As SQLAlchemy's asyncpg dialect and JDBC write it.
-            mode = options.pop("ssl")
-            options.setdefault("sslmode", {"true": "verify-full", "false": "disable"}.get(mode.lower(), mode))
-        self._connect_timeout = self._number(options, "connect_timeout", _CONNECT_SECONDS)
-        self._statement_cache_size = self._number(options, "statement_cache_size", _CACHED_STATEMENTS)
-        # asyncpg sends each parameter that it does not know to the server, as a setting.
-        self._dsn = f"{location}?{urlencode(_SESSION | options)}"
-        for name in _TLS_FILES:
-            if name in options and not os.path.isfile(options[name]):
-                raise ConfigurationError(f"the store URL's {name} is {options[name]!r}, which is not a file")
-        self._pool: asyncpg.Pool | None = None
-        self._has_opened = False
+    """Behind a pooler no session is ours: nothing stays prepared, and each transaction has its settings."""
 
-    def _number(self, options: dict[str, str], name: str, default: int) -> int:
-        if not (text := options.pop(name, str(default))).isdecimal():
-            raise ConfigurationError(f"the store URL {self._shown} is wrong: {name} must be a whole number")
-        return int(text)
+    def __init__(self, url: str) -> None:
+        self._address = address = Address(url)
+        self.statements = {name: schema.in_schema(address.schema, text) for name, text in _STATEMENTS.items()}
+        self.identity: str | None = None
+        self._pooled = address.pooled
+        self._pool: asyncpg.Pool | None = None
+
+    @property
+    def shown(self) -> str:
+        return self._address.shown
 
     async def open(self) -> str:
         self._pool = self._pool or await asyncpg.create_pool(
-            self._dsn,
             min_size=0,  # To keep a minimum, asyncpg logs a traceback for each try in an outage.
-            max_size=_CONNECTIONS,
-            timeout=self._connect_timeout or _CONNECT_SECONDS,
-            command_timeout=_STATEMENT_SECONDS,
-            statement_cache_size=self._statement_cache_size,
+            max_size=self._address.connections,
+            connect=self._connect,
             reset=_keep_session,
         )
-        async with self._connection() as connection, connection.transaction():
-            identity = await _migrate(connection)
-        self._has_opened = True
+        async with self._connection() as connection, self._transaction(connection):
+            identity = await schema.migrate(connection, self._address.schema)
+        self.identity = identity
         return identity
 
     async def close(self) -> None:
@@ -84,18 +71,48 @@ class Database:
 
     async def fetch(self, name: str, *arguments: object) -> list[Any]:
         """Run a statement as a transaction of its own."""
+        if self._pooled:
+            return await self.transact(lambda fetch: fetch(name, *arguments))
         async with self._connection() as connection:
-            return list(await _despite_deadlocks(lambda: connection.fetch(_STATEMENTS[name], *arguments)))
+            return list(await _despite_deadlocks(lambda: connection.fetch(self.statements[name], *arguments)))
 
     async def transact(self, work: Callable[[Fetch], Awaitable[T]]) -> T:
         """Call `work` with a function like `fetch`, whose statements make one transaction."""
 
         async def attempt() -> T:
-            async with connection.transaction():
-                return await work(lambda name, *arguments: connection.fetch(_STATEMENTS[name], *arguments))
+            async with self._transaction(connection):
+                return await work(
+                    lambda name, *arguments: connection.fetch(self.statements[name], *arguments)
+                )
 
         async with self._connection() as connection:
             return await _despite_deadlocks(attempt)
+
+    def _transaction(self, connection: Any) -> contextlib.AbstractAsyncContextManager[object]:
+        return _with_own_settings(connection) if self._pooled else connection.transaction()
+
+    async def _connect(self, *_: object, **defaults: Any) -> Any:
+        address, pooled = self._address, self._pooled
+        usual_cache = 0 if pooled else _CACHED_STATEMENTS
+        connection = await asyncpg.connect(
+            address.dsn,
+            timeout=address.connect_timeout,
+            command_timeout=_STATEMENT_SECONDS,
+            statement_cache_size=usual_cache
+            if address.cached_statements is None
+            else address.cached_statements,
+            **defaults,
+        )
+        if pooled:
+            return connection
+        with contextlib.ExitStack() as unless_direct:
+            unless_direct.callback(connection.terminate)
+            if pooled is False or await _is_direct(connection):
+                await connection.execute(_SET_SESSION)
+                unless_direct.pop_all()
+                return connection
+        self._pooled = True
+        return await self._connect(**defaults)
 
     @contextlib.asynccontextmanager
     async def _connection(self) -> AsyncIterator[Any]:
@@ -104,8 +121,10 @@ class Database:
         with self._translated():
             try:
                 connection = await pool.acquire()
-            except ValueError as error:  # A wrong parameter, or a certificate that fails its check.
-                raise self._refusal(f"cannot be used: {error}") from None
+            except (ValueError, OSError, asyncpg.ProtocolViolationError) as error:
+                if _is_refusal(error):
+                    raise self._refusal(f"cannot be used: {error}") from None
+                raise
             try:
                 yield connection
             finally:
@@ -119,18 +138,21 @@ class Database:
             state = getattr(error, "sqlstate", "")
             if state.startswith(_MISCONFIGURED):
                 raise self._refusal(f"refused: {error}") from None
+            if state in _MIXED_UP:
+                raise self._refusal(
+                    "is behind a pooler that keeps no prepared statements. "
+                    "Put pgbouncer=true in the URL, and no statement_cache_size."
+                ) from None
             if state.startswith(_PASSING):
-                raise Unavailable(f"PostgreSQL at {self._shown} cannot serve just now: {error}") from None
+                raise Unavailable(f"PostgreSQL at {self.shown} cannot serve just now: {error}") from None
             raise
         except (OSError, asyncpg.InterfaceError, asyncpg.InternalClientError) as error:
             cause = str(error) or type(error).__name__
-            raise Unavailable(f"PostgreSQL at {self._shown} cannot be reached: {cause}") from None
+            raise Unavailable(f"PostgreSQL at {self.shown} cannot be reached: {cause}") from None
 
     def _refusal(self, what: str) -> Exception:
         """What has worked before is for the server's operator to mend, and a worker waits for that."""
-        return (Unavailable if self._has_opened else ConfigurationError)(
-            f"PostgreSQL at {self._shown} {what}"
-        )
+        return (Unavailable if self.identity else ConfigurationError)(f"PostgreSQL at {self.shown} {what}")
 
 
 async def _despite_deadlocks(attempt: Callable[[], Awaitable[T]]) -> T:
@@ -144,17 +166,31 @@ async def _keep_session(connection: object) -> None:
     """No statement leaves state behind, so a connection needs no reset on its way back to the pool."""
 
 
-async def _migrate(connection: Any) -> str:
-    await connection.execute(f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})")
-    # From the catalog's tables, since its caches may lack what the last holder of the lock made.
-    has_schema, has_tables = await connection.fetchrow(
-        "SELECT EXISTS (SELECT FROM pg_namespace WHERE nspname = 'durabbit'), "
-        "EXISTS (SELECT FROM pg_tables WHERE schemaname = 'durabbit' AND tablename = 'meta')"
-    )
-    if not has_schema:
-        await connection.execute("CREATE SCHEMA durabbit")
-    current = await connection.fetchval("SELECT version FROM durabbit.meta") if has_tables else 0
-    for version, script in sql.missing_migrations(_PACKAGE, current):
-        await connection.execute(script)
-        await connection.execute("UPDATE durabbit.meta SET version = $1", version)
-    return str(await connection.fetchval("SELECT identity FROM durabbit.meta"))
+def _is_refusal(error: Exception) -> bool:
+    """Of an error in connecting: a wrong parameter or login, or a certificate that either end rejects."""
+    if isinstance(error, ssl.SSLError):
+        return not isinstance(error, ssl.SSLEOFError | ssl.SSLZeroReturnError | ssl.SSLSyscallError)
+    return isinstance(error, ValueError | PermissionError) or bool(_REFUSED.search(str(error)))
+
+
+async def _is_direct(connection: Any) -> bool:
+    """A pooler makes up the process id that it gives a client. The question leaves nothing prepared."""
+    found = await connection.execute(f"SELECT WHERE pg_backend_pid() = {connection.get_server_pid()}")
+    return bool(found == "SELECT 1")
+
+
+@contextlib.asynccontextmanager
+async def _with_own_settings(connection: Any) -> AsyncIterator[None]:
+    """A transaction that begins and takes its settings in one trip."""
+    try:
+        await connection.execute(_BEGIN)
+        yield
+        await connection.execute("COMMIT")
+    except asyncpg.PostgresError:
+        with contextlib.suppress(asyncpg.InterfaceError):  # The error has closed the connection.
+            await connection.execute("ROLLBACK")
+        raise
+    except BaseException:
+        with contextlib.suppress(asyncpg.InterfaceError):
+            connection.terminate()  # Nobody knows how far it came, and the pooler rolls it back.
+        raise

@@ -10,7 +10,8 @@ from durabbit.errors import ConfigurationError
 from durabbit.ports.store import Store
 from durabbit.ports.transport import Transport, Wiring
 
-_SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9]*)(\+[A-Za-z0-9+]*)?://")
+_SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9]*)(\+[A-Za-z0-9+_]*)?://")
+_BETWEEN_URLS = re.compile(r"\s*;\s*(?=[A-Za-z][\w+]*://)")
 _HOST = r"(\[[^]]*\]|[^:@,\s]*)(:\d{1,5})?"
 _AUTHORITY = re.compile(rf"([^@]*@)?{_HOST}(,{_HOST})*")
 _EXAMPLES = {"store": "postgresql://user:password@host/database", "broker": "amqp://user:password@host/"}
@@ -26,11 +27,20 @@ def transport_for(url: str, wiring: Wiring) -> Transport:
     return cast(Transport, adapter(url, wiring))
 
 
+def alternatives(url: str) -> list[str]:
+    """The URLs of a list with semicolons, as Celery takes it."""
+    return _BETWEEN_URLS.split(url.strip().removesuffix(";"))
+
+
 def shown(url: str, role: str) -> str:
     """A server's URL for messages: without its password and its query.
 
     One that does not parse is refused here, since a driver's own error could quote a part of the password.
     """
+    return ";".join(_shown(each, role) for each in alternatives(url))
+
+
+def _shown(url: str, role: str) -> str:
     try:
         parts = urlsplit(url)
     except ValueError:
