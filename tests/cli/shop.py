@@ -1,6 +1,9 @@
 """The app that the command line's tests point at."""
 
 import asyncio
+import logging
+import os
+import signal
 import time
 from dataclasses import dataclass
 from decimal import Decimal
@@ -84,6 +87,39 @@ async def work(ledger: str, manner: str) -> None:
         await asyncio.to_thread(time.sleep, 3600)
     while "go on" not in Ledger(ledger).lines():
         await asyncio.sleep(0.01)
+
+
+@app.activity
+def chatter(message: str) -> None:
+    logging.getLogger("till").warning("said %s", message, extra={"table": 4, "bill": Decimal("1.30")})
+    durabbit.logger.info("done")
+
+
+@app.workflow
+async def chat(message: str) -> None:
+    await chatter(message)
+
+
+@app.activity
+async def block_the_loop(ledger: str) -> None:
+    Ledger(ledger).write("blocking")
+    while "go on" not in Ledger(ledger).lines():
+        time.sleep(0.01)
+
+
+@app.workflow
+async def hog(ledger: str) -> None:
+    await block_the_loop(ledger)
+
+
+@app.workflow
+async def spin() -> None:
+    while True:
+        pass
+
+
+if ledger_path := os.environ.get("SHOP_HEARS_SIGNALS"):
+    signal.signal(signal.SIGUSR1, lambda *_: Ledger(ledger_path).write(f"{os.getpid()} heard SIGUSR1"))
 
 
 @app.workflow

@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 from tests.cli import shop
-from tests.support.waiting import eventually
+from tests.support.waiting import becomes, eventually
 
 
 async def test_a_signal_lets_running_work_finish_and_a_second_changes_nothing(embedded, ledger):
@@ -49,6 +49,13 @@ async def test_a_wrong_setting_ends_the_process_with_one_line(embedded):
     daemon = embedded.spawn(shop, "--concurrency", "0")
     assert await daemon.exit_status() == 1
     assert daemon.log() == "error: concurrency must be a whole number of 1 or more, not 0\n"
+
+
+async def test_the_step_timeout_and_the_log_level_are_the_flags(embedded):
+    daemon = embedded.spawn(shop, "--step-timeout", "300ms", "--log-level", "Warning")
+    async with embedded.app(shop.app).connect() as client:
+        assert "0.3 s" in (await becomes(await client.start(shop.spin), "stalled")).error
+    assert "INFO" not in daemon.log()
 
 
 def test_starting_up_does_not_import_rich():

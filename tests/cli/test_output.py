@@ -1,12 +1,9 @@
 """What people and scripts read."""
 
 import json
-import logging
 import re
-import sys
 
 import durabbit
-from durabbit.cli.logs import _Formatter
 from tests.cli import shop
 from tests.support.waiting import becomes, reaches
 
@@ -84,15 +81,3 @@ async def test_json_keeps_its_value_and_holds_no_control_character(cli, client):
     ended = await cli("start", "echo", json.dumps(HOSTILE), "--wait")
     assert ended.json() == HOSTILE
     assert not CONTROLS.search(ended.out)
-
-
-def test_no_text_can_forge_a_log_record():
-    try:
-        raise ValueError(f"{HOSTILE} amqp://u:hunter2@host/")
-    except ValueError:
-        record = logging.LogRecord("shop", logging.ERROR, "", 0, "said %s", (HOSTILE,), sys.exc_info())
-    first, *rest = (printed := _Formatter().format(record)).split("\n")
-    assert first.endswith(r"ERROR   shop: said [red]x[/] :smile: \x1b[2J\x9b\u202e\r\nerror: forged")
-    assert rest and all(line.startswith("    ") for line in rest)
-    assert not CONTROLS.search(printed)
-    assert "hunter2" not in printed

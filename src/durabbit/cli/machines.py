@@ -90,9 +90,9 @@ async def set_state(
     await _report_rest(client, id, as_json)
 
 
-@commands.command()
+@commands.command("migrate-process")
 @connected
-async def migrate(
+async def migrate_process(
     client: Client,
     id: IdArgument,
     rename: Annotated[

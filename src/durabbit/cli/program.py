@@ -1,6 +1,6 @@
 """Joins the commands, and turns whatever goes wrong into one line and an exit status."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import typer
 
@@ -8,7 +8,7 @@ from durabbit.cli import daemon, machines, messages, reading, starting, steering
 from durabbit.cli.target import AppOption, BrokerOption, StoreOption, Target
 from durabbit.errors import Error
 
-program = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
+program = typer.Typer(context_settings={"help_option_names": ["-h", "--help"]})
 
 for topic in (daemon, starting, reading, messages, steering, machines):
     program.add_typer(topic.commands)
@@ -27,8 +27,13 @@ def _before_the_command(
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Returns 0, 1 for a failure, 2 for a command line that cannot be read, or 130 after Ctrl-C."""
+    command = typer.main.get_command(program)
+    return exit_status(lambda: command.main(arguments, "durabbit", standalone_mode=False))
+
+
+def exit_status(work: Callable[[], int | None]) -> int:
     try:
-        return typer.main.get_command(program).main(arguments, "durabbit", standalone_mode=False) or 0
+        return work() or 0
     except typer.TyperException as error:
         return _fail(error.format_message(), error.exit_code)
     except Error as error:

@@ -3,7 +3,6 @@
 import asyncio
 import importlib
 import inspect
-import logging
 import os
 import sys
 from collections.abc import Awaitable, Callable
@@ -15,8 +14,8 @@ from typing import Annotated, Concatenate, TypeAlias
 import typer
 
 from durabbit.app import App
-from durabbit.cli import text
-from durabbit.cli.logs import log_to_stderr
+from durabbit.cli import exporting, text
+from durabbit.cli.logs import LogLevel, log_to_stderr
 from durabbit.client.client import Client
 from durabbit.errors import ConfigurationError, Error, NotFound
 
@@ -85,8 +84,9 @@ class Target:
                     raise NotFound(f"{no_code}, and the store has no run or worker of an app of that name")
                 await work(client)
 
-        log_to_stderr(logging.WARNING)
-        asyncio.run(connect_and_work())
+        log_to_stderr(None, default=LogLevel.WARNING)
+        with exporting.exporting(app.name), exporting.under_callers_span():
+            asyncio.run(connect_and_work())
 
 
 async def _is_in_use(client: Client) -> bool:

@@ -1,0 +1,67 @@
+"""The daemon's flags."""
+
+from typing import Annotated
+
+import typer
+
+from durabbit.cli.arguments import duration_option
+from durabbit.cli.daemon import serving, supervisor
+from durabbit.cli.daemon.health import LOOPBACK
+from durabbit.cli.daemon.orders import Orders
+from durabbit.cli.logs import LogFormat, LogLevel
+from durabbit.cli.target import Target, targeted
+from durabbit.worker.settings import CACHE, CONCURRENCY, GRACE, LEASE, STEP_TIMEOUT
+
+commands = typer.Typer()
+
+_MAX_PROCESSES = 256
+
+
+@commands.command()
+@targeted
+def worker(
+    target: Target,
+    queue: Annotated[
+        list[str] | None,
+        typer.Option("--queue", "-Q", metavar="NAME", help="Serve only this queue. May be repeated."),
+    ] = None,
+    processes: Annotated[
+        int, typer.Option(min=1, max=_MAX_PROCESSES, metavar="N", help="Workers to run and keep running.")
+    ] = 1,
+    concurrency: Annotated[int, typer.Option(metavar="N", help="Attempts at once, in each.")] = CONCURRENCY,
+    lease: Annotated[float, duration_option("How long a silent worker keeps its attempts.")] = LEASE,
+    grace: Annotated[float, duration_option("How long attempts may go on after a stop signal.")] = GRACE,
+    cache: Annotated[int, typer.Option(metavar="N", help="Idle runs to keep in memory.")] = CACHE,
+    step_timeout: Annotated[
+        float, duration_option("How long workflow code may run without waiting.")
+    ] = STEP_TIMEOUT,
+    log_format: Annotated[
+        LogFormat | None,
+        typer.Option(case_sensitive=False, envvar="DURABBIT_LOG_FORMAT", help="By default, text."),
+    ] = None,
+    log_level: Annotated[
+        LogLevel | None,
+        typer.Option(case_sensitive=False, envvar="DURABBIT_LOG_LEVEL", help="By default, info."),
+    ] = None,
+    health_port: Annotated[
+        int | None, typer.Option(min=0, max=65535, metavar="PORT", help="Serve /livez and /readyz on it.")
+    ] = None,
+    health_host: Annotated[str, typer.Option(metavar="ADDRESS", help="Where to serve them.")] = LOOPBACK,
+) -> None:
+    """Run workflows and activities until SIGTERM or SIGINT."""
+    orders = Orders(
+        target=target,
+        queues=queue,
+        concurrency=concurrency,
+        lease=lease,
+        grace=grace,
+        cache=cache,
+        step_timeout=step_timeout,
+        log_level=log_level,
+        log_format=log_format,
+        health=None if health_port is None else (health_host.strip(), health_port),
+    )
+    if processes == 1:
+        serving.serve(orders)
+    else:
+        raise typer.Exit(supervisor.supervise(orders, processes))

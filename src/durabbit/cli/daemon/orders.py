@@ -1,0 +1,30 @@
+"""What a worker process is told, by its command line or by its supervisor."""
+
+import signal
+
+from msgspec import Struct
+
+from durabbit.cli.logs import LogFormat, LogLevel
+from durabbit.cli.target import Target
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+
+_WIND_DOWN_SECONDS = 30
+
+
+class Orders(Struct, frozen=True, kw_only=True):
+    target: Target
+    queues: list[str] | None
+    concurrency: int
+    lease: float
+    grace: float
+    cache: int
+    step_timeout: float
+    log_level: LogLevel | None
+    log_format: LogFormat | None
+    health: tuple[str, int] | None
+
+    @property
+    def longest_stop(self) -> float:
+        """A process that takes longer than this to stop is stuck."""
+        return self.grace + _WIND_DOWN_SECONDS

@@ -1,0 +1,116 @@
+"""One worker process, from loading the app to its exit."""
+
+import asyncio
+import importlib
+import importlib.util
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, ExitStack
+from typing import TypeAlias
+
+from durabbit.cli import exporting
+from durabbit.cli.daemon import health
+from durabbit.cli.daemon.health import Question
+from durabbit.cli.daemon.orders import STOP_SIGNALS, Orders
+from durabbit.cli.logs import LogLevel, log_to_stderr
+from durabbit.client.client import Client
+from durabbit.errors import Unavailable
+from durabbit.telemetry.logs import log
+
+Report: TypeAlias = Callable[[int], None]
+"""Tells a supervisor that the worker has started, and its health port, or 0 if it has none."""
+
+_STRAGGLER_SECONDS = 2
+_STORE_SECONDS = health.ANSWER_SECONDS - 1
+
+
+class _Daemon:
+    def __init__(self, worker: AbstractAsyncContextManager[Client], loop: asyncio.AbstractEventLoop) -> None:
+        self._worker = worker
+        self._loop = loop
+        self._client: Client | None = None
+        self._stopping = False
+
+    async def run(self, on_start: Callable[[], None]) -> None:
+        async with AsyncExitStack() as stack:
+            # A signal cancels only what is in this block, be that the wait for the servers or the wait
+            # for ever. The worker's exit comes after it, so a second signal cannot cut that short.
+            try:
+                async with asyncio.timeout(None) as until_signal:
+                    for number in STOP_SIGNALS:
+                        self._loop.add_signal_handler(number, self._stop, until_signal, number)
+                    self._client = await stack.enter_async_context(self._worker)
+                    on_start()
+                    await self._loop.create_future()
+            except TimeoutError:
+                if not until_signal.expired():
+                    raise
+
+    def _stop(self, until_signal: asyncio.Timeout, number: signal.Signals) -> None:
+        if not self._stopping:
+            self._stopping = True
+            log.info("stopping on %s", number.name)
+            until_signal.reschedule(0)
+
+    def probe(self, question: Question) -> str | None:
+        """Called from another thread."""
+        if self._stopping:
+            return None if question is Question.LIVE else "it is stopping"
+        answer = asyncio.run_coroutine_threadsafe(self._problem(question), self._loop)
+        try:
+            return answer.result(health.ANSWER_SECONDS)
+        except TimeoutError:
+            return f"the event loop has been blocked for {health.ANSWER_SECONDS} s"
+
+    async def _problem(self, question: Question) -> str | None:
+        if question is Question.LIVE:
+            return None
+        if self._client is None:
+            return "it has not started yet"
+        try:
+            await asyncio.wait_for(self._client._backend.store.now(), _STORE_SECONDS)
+        except (Unavailable, TimeoutError):
+            return "the store does not answer"  # The cause names hosts and users, so only the log has it.
+        return None
+
+
+def serve(orders: Orders, report: Report | None = None) -> None:
+    for number in STOP_SIGNALS:  # While the app's module loads there is nothing to wind down.
+        signal.signal(number, lambda *_: sys.exit(0))
+    app = orders.target.load()
+    worker = app.worker(
+        store=orders.target.store,
+        broker=orders.target.broker,
+        queues=orders.queues,
+        concurrency=orders.concurrency,
+        lease=orders.lease,
+        grace=orders.grace,
+        cache=orders.cache,
+        step_timeout=orders.step_timeout,
+    )
+    log_to_stderr(orders.log_level, orders.log_format, default=LogLevel.INFO, show_pid=report is not None)
+    loops = importlib.import_module("uvloop") if importlib.util.find_spec("uvloop") else asyncio
+    with exporting.exporting(app.name):
+        with asyncio.Runner(loop_factory=loops.new_event_loop) as runner, ExitStack() as stack:
+            daemon = _Daemon(worker, runner.get_loop())
+            port = stack.enter_context(health.endpoints(*orders.health, daemon.probe)) if orders.health else 0
+            if port and not report:
+                log.info("the health endpoints are on port %d", port)
+            runner.run(daemon.run(lambda: report(port) if report else None))
+            # Closing the loop waits for every task and thread, also one whose attempt was given up.
+            deadline = threading.Timer(_STRAGGLER_SECONDS, _leave_stragglers)
+            deadline.start()
+        deadline.cancel()
+        for number in STOP_SIGNALS:  # The loop took its handlers with it, and spans are still to be sent.
+            signal.signal(number, signal.SIG_IGN)
+    log.info("the worker has stopped")
+
+
+def _leave_stragglers() -> None:
+    log.warning("the worker has stopped, without waiting for code that ignores its cancellation")
+    exporting.flush()
+    sys.stdout.flush()
+    os._exit(0)

@@ -1,0 +1,134 @@
+"""`--processes`: keeps workers running, and passes signals on to them. It never imports the app."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import socket
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import msgspec
+
+from durabbit.backend.background import wait_or_timeout
+from durabbit.cli.daemon import health
+from durabbit.cli.daemon.health import Question
+from durabbit.cli.daemon.orders import STOP_SIGNALS, Orders
+from durabbit.cli.logs import LogLevel, log_to_stderr
+from durabbit.telemetry.logs import log
+
+_OTHER_SIGNALS = (signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+_SHORTEST_PAUSE = 0.25
+_LONGEST_PAUSE = 30.0
+
+
+@dataclass
+class _Place:
+    """Holds one worker after another."""
+
+    process: asyncio.subprocess.Process | None = None
+    health_port: int | None = None
+    """Set once the worker has started."""
+
+    def problem(self, question: Question) -> str | None:
+        process, port = self.process, self.health_port
+        if process is None or port is None:
+            return None if question is Question.LIVE else "a process has not started yet"
+        return (problem := health.ask(port, question)) and f"process {process.pid}: {problem}"
+
+
+class _Supervisor:
+    def __init__(self, orders: Orders, processes: int) -> None:
+        self._orders = msgspec.structs.replace(orders, health=orders.health and (health.LOOPBACK, 0))
+        self._places = [_Place() for _ in range(processes)]
+        self._one_has_started = asyncio.Event()
+        self._stopping = asyncio.Event()
+
+    async def run(self) -> int:
+        loop = asyncio.get_running_loop()
+        for number in STOP_SIGNALS:
+            loop.add_signal_handler(number, self._stop, number)
+        for number in _OTHER_SIGNALS:
+            if signal.getsignal(number) is not signal.SIG_IGN:  # As under nohup.
+                loop.add_signal_handler(number, self._send, number)
+        # The first starts alone, so that a wrong setting is reported once, and ends the command.
+        keepers = [asyncio.create_task(self._keep_filled(self._places[0]))]
+        started = asyncio.create_task(self._one_has_started.wait())
+        await asyncio.wait([*keepers, started], return_when=asyncio.FIRST_COMPLETED)
+        if started.done():
+            keepers += [asyncio.create_task(self._keep_filled(place)) for place in self._places[1:]]
+        statuses = await asyncio.gather(*keepers)
+        # A worker dies of a stop signal only before it has begun, or after it has ended.
+        return int(any(status != 0 and -status not in STOP_SIGNALS for status in statuses))
+
+    async def _keep_filled(self, place: _Place) -> int:
+        clock, pause = asyncio.get_running_loop().time, 0.0
+        while not self._stopping.is_set():
+            born = clock()
+            pid, status = await self._run_worker(place)
+            if self._stopping.is_set() or not self._one_has_started.is_set():
+                return status
+            lasted = clock() - born > _LONGEST_PAUSE
+            pause = _SHORTEST_PAUSE if lasted else min(max(2 * pause, _SHORTEST_PAUSE), _LONGEST_PAUSE)
+            how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+            log.warning("process %d %s. Another starts in %g s.", pid, how, pause)
+            await wait_or_timeout(self._stopping, pause)
+        return 0
+
+    async def _run_worker(self, place: _Place) -> tuple[int, int]:
+        ours, theirs = socket.socketpair()
+        reader, writer = await asyncio.open_connection(sock=ours)
+        with contextlib.closing(writer):
+            with theirs:
+                command = sys.executable, "-P", "-m", "durabbit.cli.daemon.child", str(theirs.fileno())
+                place.process = await asyncio.create_subprocess_exec(*command, pass_fds=[theirs.fileno()])
+            if self._stopping.is_set():
+                self._send(signal.SIGTERM)
+            writer.write(msgspec.json.encode(self._orders) + b"\n")
+            listening = asyncio.create_task(self._hear_start(place, reader))
+            ended = place.process.pid, await place.process.wait()
+            listening.cancel()
+        place.process = place.health_port = None
+        return ended
+
+    async def _hear_start(self, place: _Place, reader: asyncio.StreamReader) -> None:
+        with contextlib.suppress(ConnectionError):
+            if report := await reader.readline():
+                place.health_port = int(report)
+                self._one_has_started.set()
+
+    def _stop(self, number: signal.Signals) -> None:
+        if not self._stopping.is_set():
+            self._stopping.set()
+            log.info("passing %s on to the workers", number.name)
+            self._send(number)
+            asyncio.get_running_loop().call_later(self._orders.longest_stop, self._give_up)
+
+    def _give_up(self) -> None:
+        log.error("killing the workers that have not stopped within %g s", self._orders.longest_stop)
+        self._send(signal.SIGKILL)
+
+    def _send(self, number: signal.Signals) -> None:
+        for place in self._places:
+            if place.process and place.process.returncode is None:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(place.process.pid, number)  # `send_signal` could reap it behind asyncio's back.
+
+    def probe(self, question: Question) -> str | None:
+        """Called from another thread."""
+        if self._stopping.is_set():
+            return None if question is Question.LIVE else "it is stopping"
+        with ThreadPoolExecutor(len(self._places)) as threads:
+            return next(filter(None, threads.map(lambda place: place.problem(question), self._places)), None)
+
+
+def supervise(orders: Orders, processes: int) -> int:
+    """Returns the exit status."""
+    log_to_stderr(orders.log_level, orders.log_format, default=LogLevel.INFO, show_pid=True)
+    supervisor = _Supervisor(orders, processes)
+    with contextlib.ExitStack() as stack:
+        if orders.health:
+            port = stack.enter_context(health.endpoints(*orders.health, supervisor.probe))
+            log.info("the health endpoints are on port %d", port)
+        return asyncio.run(supervisor.run())
