@@ -1,0 +1,373 @@
+"""The checker. Each rule reads the evidence, and yields a run's id and a sentence for each breach."""
+
+from collections import Counter
+from typing import NamedTuple
+
+import msgspec
+
+import durabbit
+import durabbit.testing
+from durabbit.backend.tickets import task_id
+from durabbit.history import events as ev
+from tests.proof import workflows
+
+RULES = []
+
+_ROUNDING = 1e-5
+_SIGNALS = {"note", "poke", "release"}
+_COMMANDS = {"book", "book_briefly"}
+_RESULT_ERRORS = {
+    "failed": "WorkflowFailed",
+    "cancelled": "WorkflowCancelled",
+    "terminated": "WorkflowTerminated",
+    "timed_out": "WorkflowTimedOut",
+}
+
+
+class Violation(NamedTuple):
+    rule: str
+    id: str
+    text: str
+
+    def __str__(self):
+        return f"{self.rule}: run {self.id!r}: {self.text}"
+
+
+async def check(app, evidence):
+    """Call it once `is_settled`, or when the time for that has run out."""
+    violations = [Violation(rule.__name__, *breach) for rule in RULES for breach in rule(evidence)]
+    for record in evidence.records:
+        try:
+            await durabbit.testing.replay(app, record.events)
+        except durabbit.NondeterminismError as error:
+            violations.append(Violation("every_history_replays", record.row.id, str(error)))
+    return violations
+
+
+def rule(function):
+    RULES.append(function)
+    return function
+
+
+def _repeated(values):
+    return [value for value, count in Counter(values).items() if count > 1]
+
+
+def _plain(raw):
+    return msgspec.json.decode(raw)
+
+
+def _calls(evidence, *verbs):
+    """Each with the run that it went to."""
+    for id, calls in evidence.calls.items():
+        for record in evidence.by_id.get(id, [])[:1]:
+            yield from ((record, call) for call in calls if call.verb in verbs)
+
+
+def _effects(evidence, record, number):
+    return evidence.effects_by_key.get(task_id(record.row.run_id, number), [])
+
+
+# Runs
+
+
+@rule
+def every_run_closes(evidence):
+    for record in evidence.records:
+        if record.outcome is None:
+            yield record.row.id, f"it is still {record.row.status}. {record.row.stall or ''}"
+
+
+@rule
+def nothing_is_left(evidence):
+    for record in evidence.records:
+        if record.outcome and record.tasks:
+            yield record.row.id, f"it has closed, and left the tasks {[task.id for task in record.tasks]}"
+    for queue, count in evidence.queued.items():
+        if count:
+            yield "", f"queue {queue} still holds {count} messages"
+
+
+@rule
+def runs_fail_only_as_planned(evidence):
+    planned = {"ExceptionGroup", *(kind.__name__ for kind in workflows.PLANNED)}
+    for record in evidence.records:
+        for failure in (event.failure for event in record.all(ev.RunFailed)):
+            if failure.type.rpartition(".")[2] not in planned or "AssertionError" in failure.traceback:
+                yield record.row.id, f"it failed with {failure.type}: {failure.message}\n{failure.traceback}"
+
+
+@rule
+def no_outcome_is_recorded_twice(evidence):
+    for record in evidence.records:
+        for kind in (ev.ActivityEnded, ev.ChildStarted | ev.Refused | ev.Delivered, ev.ChildClosed, ev.Call):
+            for number in _repeated(event.number for event in record.all(kind)):
+                kinds = [event.kind for event in record.all(kind) if event.number == number]
+                yield record.row.id, f"call {number} has {kinds}"
+        for number in _repeated(event.number for event in record.all(ev.TimerFired | ev.TimerCancelled)):
+            yield record.row.id, f"timer {number} ended twice"
+        for history in record.histories:
+            if any(isinstance(event, ev.Ending) for event in history[:-1]):
+                yield record.row.id, "a history goes on after its ending"
+
+
+@rule
+def a_history_has_one_author(evidence):
+    for record in evidence.records:
+        if len(record.events) != record.row.seq:
+            yield record.row.id, f"it has {len(record.events)} events, and its row counts {record.row.seq}"
+        for history in record.histories:
+            if sum(isinstance(event, ev.RunEntered) for event in history) > 1:
+                yield record.row.id, "its function was entered twice"
+
+
+# Clients' calls
+
+
+@rule
+def a_start_makes_one_run(evidence):
+    for id, calls in evidence.calls.items():
+        made = len(evidence.by_id.get(id, []))
+        if any(call.verb == "start" and not call.error for call in calls) and made != 1:
+            yield id, f"its start was acknowledged, and it has {made} runs"
+    for id, records in evidence.by_id.items():
+        for parent in _repeated(record.events[0].parent for record in records):
+            if parent:
+                yield id, f"{parent} started it twice"
+
+
+@rule
+def a_result_is_the_outcome(evidence):
+    for record, call in _calls(evidence, "result"):
+        outcome = record.outcome
+        stored = _plain(outcome.result) if isinstance(outcome, ev.RunCompleted) else None
+        if (call.answer, call.error) != (stored, _RESULT_ERRORS.get(record.row.status)):
+            yield call.id, f"its client got {call.error or call.answer}, and the store has {outcome}"
+    for record in evidence.records:
+        children = {event.number: event.run_id for event in record.all(ev.ChildStarted)}
+        for closed in record.all(ev.ChildClosed):
+            if (
+                closed.number in children
+                and closed.outcome != evidence.by_run_id[children[closed.number]].outcome
+            ):
+                yield record.row.id, f"child {closed.number} did not end in {closed.outcome}"
+
+
+def _signals(events):
+    return [
+        _plain(each.value) for each in events if isinstance(each, ev.SignalReceived) and "." not in each.name
+    ]
+
+
+@rule
+def a_signal_arrives_once(evidence):
+    for record in evidence.records:
+        for history in (*record.histories[:-1], [*record.histories[-1], *record.inbox]):
+            for value in _repeated(_signals(history)):
+                yield record.row.id, f"signal {value} is twice in one history"
+        replies = {event.number: event for event in record.all(ev.Delivered | ev.Refused)}
+        for sent in record.all(ev.SignalSent):
+            arrived = _plain(sent.value) in _signals(evidence.by_run_id[sent.run_id].all(ev.Event))
+            if sent.number in replies and arrived != isinstance(replies[sent.number], ev.Delivered):
+                yield record.row.id, f"signal {sent.number} is {replies[sent.number].kind}, which is untrue"
+    for record, call in _calls(evidence, *_SIGNALS):
+        value = workflows.RELEASE if call.verb == "release" else call.value
+        if (value in _signals(record.all(ev.Event))) == bool(call.error):
+            yield call.id, f"signal {value} was {call.error or 'acknowledged'}, which the history belies"
+
+
+@rule
+def signals_are_received_in_order(evidence):
+    """The code's own memory is the witness. What it has not received is still in the last history."""
+    for record, last in _calls(evidence, "inspect"):
+        if last.value or not isinstance(last.answer, dict) or record.histories[-1][0].retried:
+            continue
+        waiting = _signals([*record.histories[-1], *record.inbox])
+        for verb in ("note", "poke"):
+            sent = [call.value for call in evidence.calls[last.id] if call.verb == verb and not call.error]
+            received = [value for value in last.answer[f"{verb}s"] if value != workflows.RELEASE]
+            if received != sent[: len(received)] or not set(sent) <= {*received, *waiting}:
+                yield last.id, f"of {sent}, it received {received}, and its last history has {waiting}"
+
+
+@rule
+def a_query_sees_what_was_acknowledged(evidence):
+    for record, query in _calls(evidence, "inspect"):
+        if isinstance(query.answer, dict) and query.answer["listening"] and not record.events[0].retry:
+            calls = evidence.calls[query.id]
+            earlier = [
+                each.value for each in calls[: calls.index(query)] if each.verb == "poke" and not each.error
+            ]
+            stopped = record.row.status in ("terminated", "timed_out")
+            if not stopped and not set(earlier) <= set(query.answer["pokes"]):
+                yield query.id, f"a query saw {query.answer['pokes']} after {earlier} were acknowledged"
+
+
+@rule
+def an_update_takes_effect_once(evidence):
+    for record in evidence.records:
+        for key in _repeated(event.key for event in record.all(ev.UpdateEnded)):
+            yield record.row.id, f"{key} ended twice"
+    for record, call in _calls(evidence, "deposit"):
+        ended = any(event.key.endswith(f"/{call.value}") for event in record.all(ev.UpdateEnded))
+        if ended != (call.error in (None, "HandlerFailed")) or call.answer not in (None, call.value):
+            yield call.id, f"update {call.value} gave {call.error or call.answer}, which the history belies"
+
+
+@rule
+def a_command_takes_effect_once(evidence):
+    for _, last in _calls(evidence, "inspect"):
+        for call in evidence.calls[last.id] if isinstance(last.answer, list) else ():
+            allowed = {None: [1], "CommandRefused": [0]}.get(call.error, [0, 1])
+            if call.verb in _COMMANDS and (count := last.answer.count(call.value)) not in allowed:
+                yield call.id, f"{call.value} was {call.error or 'acknowledged'}, and is booked {count} times"
+
+
+# Cancellation
+
+
+def _closed_by(record, moment):
+    return record.row.closed is not None and record.row.closed <= moment + _ROUNDING
+
+
+@rule
+def a_cancel_takes_effect_once(evidence):
+    for record, call in _calls(evidence, "cancel"):
+        if not call.error and not record.all(ev.CancelRequested) and not _closed_by(record, call.at):
+            yield call.id, "its cancel was acknowledged while it was open, and is not in its history"
+    for record, call in _calls(evidence, "terminate"):
+        if not call.error and not _closed_by(record, call.at):
+            yield call.id, "it was open after its termination was acknowledged"
+    for record in evidence.records:
+        if len(record.all(ev.CancelRequested)) > 1:
+            yield record.row.id, "it has two cancel requests"
+        for history in record.histories[:-1]:
+            if any(isinstance(event, ev.CancelRequested) and event.seen for event in history):
+                yield record.row.id, "it has a successor although it was cancelled"
+
+
+@rule
+def a_cancel_reaches_the_attempt(evidence):
+    def overdue(record, call, asked):
+        for effect in _effects(evidence, record, call.number) if call.cancel != "abandon" else ():
+            deadline = max(asked, effect.began.at) + evidence.delivery
+            stopped = effect.told or effect.ended
+            if not (stopped and stopped.at <= deadline) and not evidence.may_have_lost_lease(
+                effect, deadline
+            ):
+                yield record.row.id, f"{effect.began} was cancelled at {asked}, and not told by {deadline}"
+
+    for record, cancel in _calls(evidence, "cancel"):
+        for call in record.all(ev.ActivityScheduled) if record.row.cancel else ():
+            if not call.detached:
+                yield from overdue(record, call, cancel.at)
+    for record in evidence.records:
+        calls = {call.number: call for call in record.all(ev.ActivityScheduled)}
+        for call in calls.values() if record.row.closed else ():
+            yield from overdue(record, call, record.row.closed)
+        for request in record.all(ev.ActivityCancelRequested):
+            asked = request.at.timestamp()  # The commit follows at once, unless its worker is held up.
+            if evidence.was_calm(asked - evidence.lease, asked + evidence.delivery):
+                yield from overdue(record, calls[request.number], asked)
+
+
+@rule
+def cleanup_follows_the_work(evidence):
+    work_under = {}
+    for effect in evidence.effects.values():
+        if effect.began.role == "work":
+            work_under.setdefault(effect.began.label.partition("/")[0], []).append(effect)
+    for cleanup in (each for each in evidence.effects.values() if each.began.role == "cleanup"):
+        label = cleanup.began.label
+        for work in work_under.get(label.partition("/")[0], ()):
+            raced = work.began.label.startswith(label) and work.last > cleanup.first
+            if raced and not evidence.may_have_lost_lease(work, max(cleanup.began.at, work.began.at)):
+                yield cleanup.began.id, f"{cleanup.began} began before the end of {work.began}"
+
+
+@rule
+def cleanup_runs_to_its_end(evidence):
+    for record in evidence.records:
+        ends = {event.number: event for event in record.all(ev.ActivityEnded)}
+        for call in (
+            record.all(ev.ActivityScheduled)
+            if record.row.status in ("completed", "failed", "cancelled")
+            else ()
+        ):
+            if call.detached and not isinstance(
+                ends.get(call.number), ev.ActivityCompleted | ev.ActivityFailed
+            ):
+                yield record.row.id, f"the detached call {call.number} was cut short"
+
+
+@rule
+def children_follow_their_parent(evidence):
+    """A child that is still open when its parent's history ends is stopped, unless it ends first."""
+    for child in evidence.records:
+        if (parent := child.events[0].parent) is None or not child.row.closed:
+            continue
+        record = evidence.by_run_id[parent.run_id]
+        [call] = [each for each in record.all(ev.ChildScheduled) if each.number == parent.number]
+        stopped = child.row.cancel or child.row.status == "terminated"
+        if call.on_parent_close != "abandon" and record.row.closed and not stopped:
+            deadline = max(record.row.closed, child.row.created) + 4 * evidence.lease
+            if child.row.closed > deadline and evidence.was_calm(record.row.closed, deadline):
+                yield child.row.id, "it ran on after its parent had closed"
+
+
+# Activities and timers
+
+
+@rule
+def no_recorded_activity_runs_again(evidence):
+    for record in evidence.records:
+        for end in record.all(ev.ActivityEnded):
+            effects = _effects(evidence, record, end.number)
+            for effect in effects:
+                handed_back = effect.told and effect.told.reason == "shutdown"
+                if effect.began.attempt > end.attempts + bool(handed_back):
+                    yield record.row.id, f"{end.kind} after {end.attempts} attempts, yet {effect.began} ran"
+            result = _plain(end.result) if isinstance(end, ev.ActivityCompleted) else None
+            if not isinstance(result, dict):
+                continue
+            recorded = evidence.effects.get(result["effect"])
+            if recorded not in effects or not recorded.ended or recorded.began.attempt != end.attempts:
+                yield record.row.id, f"no execution of call {end.number} gave {end}"
+                continue
+            for effect in effects:
+                if effect.first > recorded.first and not evidence.may_have_lost_lease(
+                    effect, effect.began.at
+                ):
+                    yield (
+                        record.row.id,
+                        f"{effect.began} ran after {recorded.began}, whose result is recorded",
+                    )
+
+
+@rule
+def attempts_do_not_overlap(evidence):
+    for effects in evidence.effects_by_key.values():
+        for earlier, later in zip(effects, effects[1:], strict=False):
+            excused = any(evidence.may_have_lost_lease(each, later.began.at) for each in (earlier, later))
+            if earlier.last > later.first and not earlier.told and not excused:
+                yield later.began.id, f"{later.began} began while {earlier.began} ran, untold"
+
+
+@rule
+def no_timer_is_early(evidence):
+    """By the history, and by the ledger's time of each effect that came after it."""
+    for record in evidence.records:
+        timers, passed = {}, 0.0
+        for event in record.events:
+            if isinstance(event, ev.RunStarted) and event.not_before:
+                passed = max(passed, event.not_before.timestamp())
+            elif isinstance(event, ev.TimerStarted):
+                timers[event.number] = event.due
+            elif isinstance(event, ev.TimerFired):
+                passed = max(passed, timers[event.number].timestamp())
+                if event.seen < timers[event.number]:
+                    yield record.row.id, f"timer {event.number} fired at {event.seen}, before it was due"
+            elif isinstance(event, ev.ActivityScheduled):
+                for effect in _effects(evidence, record, event.number):
+                    if effect.began.at < passed - _ROUNDING:
+                        yield record.row.id, f"{effect.began} follows a timer that was due at {passed}"

@@ -1,0 +1,101 @@
+"""What really happened, written down beside the engine: effects, clients' calls, and faults."""
+
+import math
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+
+class Entry(Struct, tag=True, kw_only=True, omit_defaults=True):
+    at: float = 0.0
+    """By the store's clock."""
+    process: str = ""
+
+
+class Began(Entry):
+    """One execution of an activity's function."""
+
+    effect: str
+    id: str
+    key: str
+    attempt: int
+    activity: str
+    label: str
+    role: str = ""
+    """"work" must have ended before a "cleanup" begins whose label is a prefix of its own."""
+
+
+class Told(Entry):
+    """The execution got its `CancelledError`."""
+
+    effect: str
+    reason: str | None = None
+
+
+class Ended(Entry):
+    effect: str
+
+
+class Called(Entry):
+    """A client's call has returned. `at` is then, and `since` is its first try."""
+
+    id: str
+    verb: str
+    value: str
+    since: float
+    answer: Any = None
+    error: str | None = None
+    """The class of the exception that it raised. None means that it was acknowledged."""
+
+
+class Disturbed(Entry):
+    """From `at` to `until` the victim could not keep its leases: it was dead, frozen, or cut off."""
+
+    victim: str | None = None
+    """None is every process."""
+    until: float | None = None
+    """None is for ever."""
+
+    def covers(self, process, since, until):
+        ends = math.inf if self.until is None else self.until
+        return self.victim in (None, process) and self.at <= until and since <= ends
+
+
+class Ledger:
+    """In memory. The order of the entries is the order in which things happened."""
+
+    def __init__(self, now=time.time, process=lambda: str(os.getpid())):
+        self.now = now
+        self._process = process
+        self._entries = []
+
+    def write(self, entry):
+        entry.at, entry.process = entry.at or self.now(), self._process()
+        self._keep(entry)
+
+    def _keep(self, entry):
+        self._entries.append(entry)
+
+    def entries(self):
+        return list(self._entries)
+
+
+class FileLedger(Ledger):
+    """Shared by the processes of the store's host. One write to an entry, so a kill never tears it."""
+
+    def __init__(self, path):
+        super().__init__()
+        self._path = Path(path)
+        self._path.touch()
+
+    def _keep(self, entry):
+        with self._path.open("ab", buffering=0) as file:
+            file.write(msgspec.json.encode(entry) + b"\n")
+
+    def entries(self):
+        decoder = msgspec.json.Decoder(Began | Told | Ended | Called | Disturbed)
+        return decoder.decode_lines(self._path.read_bytes())

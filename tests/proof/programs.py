@@ -1,0 +1,163 @@
+"""Workflows as data, and a generator of them. Each ends by itself once its run has been released."""
+
+from msgspec import Struct
+
+
+class Node(Struct, tag=True, frozen=True, omit_defaults=True):
+    pass
+
+
+class Work(Node):
+    """An activity call."""
+
+    seconds: float = 0.0
+    failures: int = 0
+    """How many attempts raise."""
+    linger: float = 0.0
+    """How long it takes to stop."""
+    finishes: bool = False
+    """Whether it returns a result although it was told to stop."""
+    beats: bool = False
+    attempts: int = 5
+    activity: str = "perform"
+    options: dict[str, bool | float | str] = {}
+
+
+class Sleep(Node):
+    seconds: float
+
+
+class Receive(Node):
+    """Takes one note, if one comes in time."""
+
+    seconds: float
+
+
+class Gate(Node):
+    """Waits for the release, with no timer that could make up for a lost signal."""
+
+
+class Fail(Node):
+    pass
+
+
+class Steps(Node):
+    nodes: "list[AnyNode]"
+
+
+class Together(Node):
+    how: str
+    """"group", "gather" or "race"."""
+    nodes: "list[AnyNode]"
+
+
+class Deadline(Node):
+    how: str
+    """"timeout", "wait_for" or "scope"."""
+    seconds: float
+    body: "AnyNode"
+
+
+class Guarded(Node):
+    """Undoes its body if that fails or is cancelled."""
+
+    body: "AnyNode"
+    undo: Work
+
+
+class Tolerant(Node):
+    body: "AnyNode"
+
+
+class Child(Node):
+    phases: "list[AnyNode]"
+    how: str = "await"
+    """"await" it; "steer" it by its handle; "cancel" it by its handle; or "leave" it."""
+    options: dict[str, float | str] = {}
+    shared: bool = False
+    """Whether it has an id that its siblings may have too."""
+
+
+AnyNode = Work | Sleep | Receive | Gate | Fail | Steps | Together | Deadline | Guarded | Tolerant | Child
+
+QUEUES = ("default", "side")
+
+
+class Generator:
+    def __init__(self, random):
+        self._random = random
+
+    def phases(self, depth=3, *, gates=True):
+        """A run's histories. It continues as new from each to the next."""
+        return [self._node(depth, gates) for _ in range(self._random.choice([1, 1, 1, 2, 3]))]
+
+    def seconds(self):
+        """Many are alike, so that things happen at once."""
+        return self._random.choice([0.0, 0.01, 0.1, 0.1, 0.5, 1.0, round(self._random.uniform(0, 2), 3)])
+
+    def _chance(self, probability):
+        return self._random.random() < probability
+
+    def _some(self, probability, **choices):
+        return {
+            name: self._random.choice(each) for name, each in choices.items() if self._chance(probability)
+        }
+
+    def _node(self, depth, gates):
+        random = self._random
+        if depth == 0 or self._chance(0.12):
+            return self._leaf(gates)
+
+        def inner():
+            return self._node(depth - 1, gates)
+
+        def several():
+            return [inner() for _ in range(random.choice([2, 2, 3]))]
+
+        match random.randrange(9):
+            case 0 | 1:
+                return Steps(several())
+            case 2 | 3:
+                return Together(random.choice(["group", "gather", "race"]), several())
+            case 4:
+                body = Steps([inner(), Work(6.0)]) if self._chance(0.5) else inner()
+                return Deadline(random.choice(["timeout", "wait_for", "scope"]), self.seconds(), body)
+            case 5 | 6:
+                return Guarded(inner(), Work(self.seconds() / 4, failures=int(self._chance(0.2))))
+            case 7:
+                return Tolerant(inner())
+        return self._child(depth - 1)
+
+    def _leaf(self, gates):
+        match self._random.randrange(14):
+            case 0 | 1:
+                return Sleep(self.seconds())
+            case 2 | 3:
+                return Receive(self.seconds())
+            case 4 if gates:
+                return Gate()
+            case 5 if self._chance(0.5):
+                return Fail()
+        return self.work()
+
+    def work(self):
+        timeouts = [0.05, 0.5, 2.0]
+        options = self._some(0.2, cancel=["request", "abandon"], local=[True], queue=QUEUES) | self._some(
+            0.05,
+            timeout=timeouts,
+            total_timeout=timeouts,
+            queue_timeout=timeouts,
+            heartbeat_timeout=timeouts,
+            cancel_timeout=[0.05],
+        )
+        habits = self._some(0.25, failures=[1, 2], linger=[0.01, 0.3], finishes=[True], attempts=[1, 2])
+        return Work(self.seconds(), beats="heartbeat_timeout" in options, options=options, **habits)
+
+    def _child(self, depth):
+        options = self._some(
+            0.3, cancel=["request", "abandon"], on_parent_close=["terminate", "abandon"]
+        ) | self._some(0.1, timeout=[0.1, 1.0], delay=[0.1, 1.0], queue=QUEUES)
+        how = self._random.choice(["await", "await", "await", "steer", "cancel", "leave"])
+        if shared := self._chance(0.3):
+            options |= self._some(0.4, if_running=["replace", "fail"], if_closed=["join", "restart", "fail"])
+        return Child(self.phases(depth, gates=False), how, options, shared)

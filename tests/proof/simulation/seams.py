@@ -1,0 +1,121 @@
+"""Replaces all that the engine takes from its surroundings, for the length of one seed."""
+
+import asyncio
+import contextlib
+import gc
+import logging
+import os
+import random
+import sys
+import time
+import traceback
+from functools import cache
+from types import SimpleNamespace
+
+from durabbit.backend import batcher, launching, outbox
+from durabbit.client import pass_tokens
+from durabbit.ports import registry
+from durabbit.telemetry.logs import log
+from durabbit.worker import guard, runs, sweeper
+from durabbit.worker.attempt import Attempt
+from tests.proof.simulation import broker, loops, store
+
+_KNOBS = [
+    (batcher, "MAX_ITEMS", [1, 2]),
+    (outbox, "HINTS_PER_MESSAGE", [1, 2]),
+    (runs, "MAX_BUSY", [1, 2]),
+    (sweeper, "_PAGE", [1, 2]),
+    (guard, "_SLICE_SECONDS", [-1.0]),
+]
+"""Sizes that a small simulation would never reach, and values at which it does."""
+
+
+@contextlib.contextmanager
+def replaced(replacements):
+    originals = [(owner, name, getattr(owner, name)) for owner, name, _ in replacements]
+    for owner, name, value in replacements:
+        setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        for owner, name, value in reversed(originals):
+            setattr(owner, name, value)
+
+
+@contextlib.contextmanager
+def installed(world):
+    timeline, entropy = world.timeline, random.Random(world.random.getrandbits(64))
+
+    def host():
+        return world.hosts[timeline.current.name]
+
+    def rank(instance):
+        return vars(instance).setdefault("rank", next(timeline.ranks))
+
+    # Each process's wall clock is wrong by up to a week.
+    clocks = SimpleNamespace(monotonic=lambda: timeline.current.time())
+    clocks.time = lambda: world.store_time() + clocks.monotonic() - 5e5
+    replacements = [
+        *((module, "time", clocks) for module in _readers_of_time()),
+        (os, "urandom", entropy.randbytes),
+        (random, "_urandom", entropy.randbytes),
+        (random, "random", entropy.random),
+        (random, "uniform", entropy.uniform),
+        (asyncio, "Task", loops.Task),
+        (Attempt, "__hash__", rank),
+        (registry, "store_for", lambda url: store.Connection(world, host())),
+        (registry, "transport_for", lambda url, wiring: broker.Transport(world, host(), wiring)),
+        (pass_tokens, "_linked", _PerProcess(timeline)),
+        (guard.Guard, "__enter__", lambda self: None),  # Its thread goes by real time.
+        (log, "handlers", [_Listener(world)]),
+        (log, "propagate", False),
+        (log, "isEnabledFor", lambda level: level >= (logging.INFO if world.tracing else logging.ERROR)),
+        (launching, "STEP_LEASE", world.random.choice([1.0, 1.0, 2.0, launching.STEP_LEASE])),
+        *(
+            (owner, name, world.random.choice(small))
+            for owner, name, small in _KNOBS
+            if world.random.random() < 0.2
+        ),
+    ]
+    gc.disable()  # When it runs depends on earlier seeds, and it runs code.
+    try:
+        with replaced(replacements):
+            yield
+    finally:
+        gc.enable()
+
+
+@cache
+def _readers_of_time():
+    modules = [module for name, module in sys.modules.items() if name.startswith("durabbit.")]
+    return [module for module in modules if getattr(module, "time", None) is time]
+
+
+class _PerProcess:
+    """Stands for a module's dictionary, which real processes do not share."""
+
+    def __init__(self, timeline):
+        self._timeline = timeline
+        self._items = {}
+
+    def __setitem__(self, key, value):
+        self._items[self._timeline.current, key] = value
+
+    def get(self, key):
+        return self._items.get((self._timeline.current, key))
+
+
+class _Listener(logging.Handler):
+    """The engine mends many of its own faults, and only its log shows them."""
+
+    def __init__(self, world):
+        super().__init__()
+        self._world = world
+
+    def emit(self, record):
+        text = record.getMessage() + "".join(
+            traceback.format_exception(record.exc_info[1]) if record.exc_info else ()
+        )
+        self._world.trace(self._world.timeline.current.name, "logs", text)
+        if record.levelno >= logging.ERROR:
+            self._world.complain(text)

@@ -1,0 +1,57 @@
+"""Which faults a seed has, and how often. Most seeds have only some, so that none hides another."""
+
+from dataclasses import dataclass, fields
+
+
+@dataclass
+class Weather:
+    # The chance for each message
+    lost_message: float = 0.0
+    doubled_message: float = 0.0
+    late_message: float = 0.0
+    # The chance for each call to the store
+    lost_request: float = 0.0
+    lost_answer: float = 0.0
+    late_commit: float = 0.0
+    """The caller is told that the store is away, and the call lands all the same, later."""
+    # The chance just before and just after each commit and each publish
+    crash: float = 0.0
+    freeze: float = 0.0
+    # The chance in each tick of the storm
+    kill: float = 0.0
+    stop: float = 0.0
+    suspension: float = 0.0
+    partition: float = 0.0
+    store_outage: float = 0.0
+    broker_outage: float = 0.0
+    broker_wipe: float = 0.0
+    clock_step: float = 0.0
+    # The most by which a process's clock runs fast or slow
+    drift: float = 0.0
+
+    @classmethod
+    def of(cls, random):
+        share = random.choice([0.0, 0.15, 0.3, 0.3, 0.5, 0.5, 0.8, 1.0])
+        return cls(
+            **{
+                each.name: _WORST.get(each.name, 0.06) * random.choice([0.2, 0.5, 1.0])
+                for each in fields(cls)
+                if random.random() < share
+            }
+        )
+
+    @property
+    def is_fair(self):
+        return self == Weather()
+
+
+_WORST = {
+    "lost_message": 1.0,
+    "doubled_message": 0.5,
+    "late_message": 0.5,
+    "lost_answer": 0.2,
+    "late_commit": 0.1,
+    "crash": 0.02,
+    "freeze": 0.03,
+    "drift": 0.02,
+}

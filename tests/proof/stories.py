@@ -1,0 +1,148 @@
+"""What clients do to one run, at moments that a seed chooses. Each call and its answer is in the ledger."""
+
+import asyncio
+from dataclasses import dataclass, field
+from datetime import timedelta
+
+import msgspec
+
+import durabbit
+from tests.proof import programs, workflows
+from tests.proof.ledger import Called
+
+_PAUSE_AFTER_FAILURE = 0.2
+
+
+@dataclass
+class Story:
+    id: str
+    phases: list | None
+    """None for a process of the machine."""
+    options: dict = field(default_factory=dict)
+    calls: list[tuple[float, str]] = field(default_factory=list)
+    """Verbs, each after a pause."""
+
+    async def play(self, ledger, through):
+        """`await through(call)` gives `await call(client)` on any client, or raises `Unavailable`."""
+        player = (_MachinePlayer if self.phases is None else _WorkflowPlayer)(self, ledger, through)
+        await player.call("start")
+        async with asyncio.TaskGroup() as group:
+            group.create_task(player.call("result"))
+            for number, (pause, verb) in enumerate(self.calls):
+                await asyncio.sleep(pause)
+                call = player.call(verb, f"{verb}-{number}")
+                if verb in ("deposit", "book", "book_briefly"):  # They wait for the run, which may be paused.
+                    group.create_task(call)
+                else:
+                    await call
+        await player.call("inspect")
+
+
+def generate(random, id, *, depth=3, cancelled=1 / 3):
+    generator, options = programs.Generator(random), {}
+    if random.random() < 0.15:
+        phases, verbs, last = None, ["book", "book", "book", "book_briefly", "audit"], "close"
+    else:
+        for name, values in {"timeout": [0.5, 3.0], "delay": [0.1, 1.0], "attempts": [2, 3]}.items():
+            if random.random() < 0.08:
+                options[name] = random.choice(values)
+        # A retry forgets the signals that the failed attempt has received, and so the release.
+        phases = generator.phases(depth, gates="attempts" not in options)
+        verbs, last = ["note", "note", "poke", "deposit", "inspect"], "release"
+    chosen = random.choices(verbs, k=random.choice([0, 1, 3, 6]))
+    if random.random() < 0.15:
+        chosen.insert(paused := random.randint(0, len(chosen)), "pause")
+        chosen.insert(random.randint(paused + 1, len(chosen)), "resume")
+        chosen = [verb for verb in chosen if verb != "audit"]
+    if (fate := random.random()) < cancelled + 0.05:
+        chosen.insert(random.randint(0, len(chosen)), "cancel" if fate < cancelled else "terminate")
+    return Story(id, phases, options, [(generator.seconds() / 2, verb) for verb in (*chosen, last)])
+
+
+class _Player:
+    """Each verb is a method. One whose answer is lost is repeated with the same key, as the manual says."""
+
+    workflow = None
+
+    def __init__(self, story, ledger, through):
+        self.story = story
+        self._ledger = ledger
+        self._through = through
+
+    async def call(self, verb, value=""):
+        entry = Called(self.story.id, verb, value, self._ledger.now())
+        while True:
+            try:
+                answer = await self._through(lambda client: getattr(self, verb)(client, value))
+                entry.answer = msgspec.to_builtins(answer)
+            except durabbit.Unavailable:
+                await asyncio.sleep(_PAUSE_AFTER_FAILURE)
+                continue
+            except durabbit.Error as error:
+                entry.error = type(error).__name__
+            return self._ledger.write(entry)
+
+    def _run(self, client):
+        return client.get(self.story.id, self.workflow)
+
+    async def result(self, client, value):
+        return await self._run(client).result()
+
+    async def cancel(self, client, value):
+        await self._run(client).cancel(value)
+
+    async def terminate(self, client, value):
+        await self._run(client).terminate(value)
+
+    async def pause(self, client, value):
+        await self._run(client).pause()
+
+    async def resume(self, client, value):
+        await self._run(client).resume()
+
+
+class _WorkflowPlayer(_Player):
+    workflow = workflows.scripted
+
+    async def start(self, client, value):
+        options = dict(self.story.options, id=self.story.id, if_closed="join")
+        if attempts := options.pop("attempts", None):
+            options["retry"] = workflows.retrying(attempts)
+        await client.start(self.workflow.options(**options), self.story.phases, workflows.Memory(), "")
+
+    async def note(self, client, value):
+        await self._run(client).signal(workflows.note, value, key=value)
+
+    async def poke(self, client, value):
+        await self._run(client).signal(workflows.poke, value, key=value)
+
+    async def release(self, client, value):
+        await self.poke(client, workflows.RELEASE)
+
+    async def deposit(self, client, value):
+        return await self._run(client).update(workflows.deposit, value, key=value)
+
+    async def inspect(self, client, value):
+        return await self._run(client).query(workflows.memory_of)
+
+
+class _MachinePlayer(_Player):
+    workflow = workflows.account
+
+    async def start(self, client, value):
+        await client.start(self.workflow.options(id=self.story.id, if_closed="join"), [])
+
+    async def book(self, client, value):
+        await self._run(client).command("book", value, key=value)
+
+    async def book_briefly(self, client, value):
+        await self._run(client).command("book", value, key=value, token=timedelta(seconds=0.1))
+
+    async def audit(self, client, value):
+        await self._run(client).command("audit", key=value)
+
+    async def close(self, client, value):
+        await self._run(client).command("close", key=value)
+
+    async def inspect(self, client, value):
+        return (await self._run(client).snapshot()).data

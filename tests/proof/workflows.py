@@ -1,0 +1,276 @@
+"""The app under attack: an interpreter of generated programs, and a machine. Each effect is in the ledger."""
+
+import asyncio
+import contextlib
+import uuid
+
+import tenacity
+from msgspec import Struct
+
+import durabbit
+from tests.proof import programs
+from tests.proof.ledger import Began, Ended, Ledger, Told
+from tests.proof.programs import AnyNode, Work
+
+definitions = durabbit.App("proof")
+
+RELEASE = "release"
+_BEAT_SECONDS = 0.3
+
+
+def app_writing_to(ledger, name="proof", **settings):
+    app = durabbit.App(name, **settings)
+    app.include(definitions)
+
+    @app.lifespan
+    async def with_ledger():
+        yield ledger
+
+    return app
+
+
+class Planned(Exception):
+    """A failure that a program asks for."""
+
+
+def retrying(attempts):
+    return tenacity.Retrying(stop=tenacity.stop_after_attempt(attempts), wait=tenacity.wait_random(0, 0.4))
+
+
+# Activities
+
+
+class Receipt(Struct):
+    label: str
+    effect: str
+
+
+async def _take_effect(activity, label, work, role=""):
+    info, effect = durabbit.activity_info(), uuid.uuid4().hex[:16]
+    ledger = info.resource(Ledger)
+    ledger.write(Began(effect, info.id, info.idempotency_key, info.attempt, activity, label, role))
+    try:
+        left = work.seconds
+        while work.beats and left > _BEAT_SECONDS:
+            await asyncio.sleep(_BEAT_SECONDS)
+            info.heartbeat(left := left - _BEAT_SECONDS)
+        await asyncio.sleep(left)
+        if info.attempt <= work.failures:
+            raise Planned(label)
+    except asyncio.CancelledError:
+        ledger.write(Told(effect, info.token.reason))
+        await asyncio.sleep(work.linger)
+        if not work.finishes:
+            raise
+    finally:
+        ledger.write(Ended(effect))
+    return Receipt(label, effect)
+
+
+@definitions.activity(retry=retrying(5))
+async def perform(label: str, work: Work, role: str) -> Receipt:
+    return await _take_effect("perform", label, work, role)
+
+
+@definitions.activity(queue=programs.QUEUES[1])
+async def _on_the_side() -> None:
+    """Makes a worker serve the second queue unless it is told otherwise."""
+
+
+ACTIVITIES = {"perform": perform}
+
+# The interpreter
+
+note = durabbit.Signal("note", str)
+"""Taken by `Receive` nodes, so many are left for a continuation."""
+poke = durabbit.Signal("poke", str)
+"""Taken at once."""
+deposit = durabbit.Update("deposit", str, str)
+
+
+class Memory(Struct):
+    """What a run has taken in. It is carried through continue-as-new."""
+
+    notes: list[str] = []
+    pokes: list[str] = []
+    listening: bool = False
+
+
+memory_of = durabbit.Query("memory", Memory)
+
+
+@definitions.workflow
+async def scripted(phases: list[AnyNode], memory: Memory, path: str) -> Memory:
+    """`path` is set for a child whose work a cleanup in its parent must wait for."""
+    run_id = durabbit.workflow_info().run_id
+    interpreter = _Interpreter(memory)
+    memory_of.handle(lambda: memory)
+    deposit.handle(interpreter.deposit)
+    listener = asyncio.create_task(interpreter.listen())
+    try:
+        await interpreter.run(phases[0], f"{path}{run_id}/")
+    finally:
+        memory.listening = False
+        listener.cancel()
+    if phases[1:]:
+        scripted.continue_as_new(phases[1:], memory, path)
+    return memory
+
+
+class _Interpreter:
+    def __init__(self, memory):
+        self._memory = memory
+
+    async def listen(self):
+        self._memory.listening = True
+        try:
+            async for value in poke:
+                self._memory.pokes.append(value)
+        finally:
+            self._memory.listening = False
+
+    async def deposit(self, value):
+        await self._work(Work(0.1), f"{value}/", "")
+        return value
+
+    async def run(self, node, path):
+        match node:
+            case programs.Work():
+                waited_for = not node.options.keys() & {"cancel", "cancel_timeout"}
+                await self._work(node, path, "work" if waited_for else "")
+            case programs.Sleep():
+                await asyncio.sleep(node.seconds)
+            case programs.Receive():
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(node.seconds):
+                        self._memory.notes.append(await note.receive())
+            case programs.Gate():
+                await durabbit.until(lambda: RELEASE in self._memory.pokes)
+            case programs.Fail():
+                raise Planned(path)
+            case programs.Steps():
+                for index, each in enumerate(node.nodes):
+                    await self.run(each, f"{path}{index}/")
+            case programs.Together():
+                await self._together(node, path)
+            case programs.Deadline():
+                await self._within(node, path)
+            case programs.Guarded():
+                await self._guarded(node, path)
+            case programs.Tolerant():
+                try:
+                    await self.run(node.body, path)
+                except Exception as error:
+                    _raise_unless_planned(error)
+            case programs.Child():
+                await self._child(node, path)
+
+    async def _work(self, work, label, role):
+        policy = {} if work.attempts == 5 else {"retry": retrying(work.attempts)}
+        receipt = await ACTIVITIES[work.activity].options(**work.options, **policy)(label, work, role)
+        assert receipt.label == label, f"the call {label} got the result of {receipt.label}"
+
+    async def _together(self, node, path):
+        branches = [(each, f"{path}{index}/") for index, each in enumerate(node.nodes)]
+        if node.how == "group":
+            async with asyncio.TaskGroup() as group:
+                for branch in branches:
+                    group.create_task(self.run(*branch))
+            return
+        tasks = [asyncio.create_task(self.run(*branch)) for branch in branches]
+        try:
+            if node.how == "race":
+                await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for task in tasks if node.how == "race" else ():
+                task.cancel()
+            for outcome in await asyncio.gather(*tasks, return_exceptions=True):
+                if isinstance(outcome, Exception):
+                    _raise_unless_planned(outcome)
+
+    async def _within(self, node, path):
+        with contextlib.suppress(TimeoutError):
+            if node.how == "timeout":
+                async with asyncio.timeout(node.seconds):
+                    await self.run(node.body, path)
+            elif node.how == "wait_for":
+                await asyncio.wait_for(self.run(node.body, path), node.seconds)
+            else:
+                with durabbit.CancelScope() as scope:
+                    timer = asyncio.get_running_loop().call_later(node.seconds, scope.cancel)
+                    try:
+                        await self.run(node.body, path)
+                    finally:
+                        timer.cancel()
+
+    async def _guarded(self, node, path):
+        try:
+            await self.run(node.body, path := f"{path}guarded/")
+        except (Exception, asyncio.CancelledError):
+            with contextlib.suppress(durabbit.ActivityFailed):
+                await durabbit.detached(self._work(node.undo, path, "cleanup"))
+            raise
+
+    async def _child(self, node, path):
+        shared = {"id": f"{durabbit.workflow_info().id}/shared"} if node.shared else {}
+        child = scripted.options(**node.options, **shared)
+        if node.how == "await":
+            waited_for = not (node.shared or node.options.keys() & {"cancel", "timeout"})
+            await child(node.phases, Memory(), path if waited_for else "")
+            return
+        handle = await child.start(node.phases, Memory(), "")
+        if node.how == "steer":
+            for index in range(2):
+                await handle.signal(note, f"{path}{index}")
+        elif node.how == "cancel":
+            await handle.cancel("by its parent")
+        if node.how != "leave":
+            await handle.result()
+
+
+PLANNED = (
+    Planned,
+    durabbit.ActivityFailed,
+    durabbit.AlreadyStarted,
+    durabbit.RunClosed,
+    durabbit.WorkflowCancelled,
+    durabbit.WorkflowFailed,
+    durabbit.WorkflowTerminated,
+    durabbit.WorkflowTimedOut,
+)
+"""What a program may raise. Anything else that ends a run is a fault."""
+
+
+def _raise_unless_planned(error):
+    if isinstance(error, ExceptionGroup):
+        for each in error.exceptions:
+            _raise_unless_planned(each)
+    elif not isinstance(error, PLANNED):
+        raise error
+
+
+# The machine
+
+
+@definitions.activity(retry=retrying(5))
+async def book(entries: list[str], token: durabbit.CancellationToken) -> list[str]:
+    entry = durabbit.activity_info().payload
+    with durabbit.CancelScope(token):
+        await _take_effect("book", entry or "interest", Work(0.1))
+    token.raise_if_cancelled()
+    return [*entries, entry] if entry else entries
+
+
+account = definitions.machine("account", data=list[str], token_handling="throw")
+account.state("open", initial=True)
+account.state("booking", actions=[book])
+account.state("auditing", actions=[book])
+account.state("audited", actions=[book], final=True)
+account.state("closed", final=True)
+account.transition("booking", "open")
+account.transition("open", "booking", after=2.0)
+account.transition("auditing", "audited", fork=True, merge=lambda parent, _: parent)
+for _state in ("open", "booking", "auditing"):
+    account.transition(_state, "booking", command="book", payload=str)
+    account.transition(_state, "auditing", command="audit")
+    account.transition(_state, "closed", command="close")
