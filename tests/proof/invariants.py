@@ -1,6 +1,7 @@
 """The checker. Each rule reads the evidence, and yields a run's id and a sentence for each breach."""
 
 from collections import Counter
+from itertools import pairwise
 from typing import NamedTuple
 
 import msgspec
@@ -347,7 +348,7 @@ def no_recorded_activity_runs_again(evidence):
 @rule
 def attempts_do_not_overlap(evidence):
     for effects in evidence.effects_by_key.values():
-        for earlier, later in zip(effects, effects[1:], strict=False):
+        for earlier, later in pairwise(effects):
             excused = any(evidence.may_have_lost_lease(each, later.began.at) for each in (earlier, later))
             if earlier.last > later.first and not earlier.told and not excused:
                 yield later.began.id, f"{later.began} began while {earlier.began} ran, untold"
