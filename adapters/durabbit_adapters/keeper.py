@@ -1,0 +1,113 @@
+"""Keeps a link to one of a broker's nodes, and says once when it is lost and once when it is back."""
+
+import asyncio
+from collections import deque
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Generic, Protocol, TypeVar
+
+from durabbit.backend.background import Background
+from durabbit.backend.outage import OutageLog
+from durabbit.errors import ConfigurationError, Unavailable
+
+_CONNECT_SECONDS = 10
+_OPEN_SECONDS = 3
+_STEADY_SECONDS = 5
+_SHORTEST_PAUSE = 0.05
+_LONGEST_PAUSE = 1.0
+
+
+class Link(Protocol):
+    """One period of being connected. When any part of it breaks, all of it is replaced."""
+
+    @property
+    def broken(self) -> asyncio.Future[object]:
+        """Resolves to the cause."""
+
+    async def connect(self) -> None: ...
+
+    async def close(self) -> None: ...
+
+
+LinkT = TypeVar("LinkT", bound=Link)
+
+
+class Keeper(Generic[LinkT]):
+    def __init__(
+        self,
+        server: str,
+        nodes: Iterable[Callable[[], LinkT]],
+        explained: Callable[[object], ConfigurationError | Unavailable],
+        on_link: Callable[[], Awaitable[None]] | None = None,
+    ) -> None:
+        """Each of `nodes` makes a link to one node. `server` names them all in the log."""
+        self.link: LinkT | None = None
+        self._nodes = deque(nodes)
+        self._explained = explained
+        self._on_link = on_link
+        self._outage = OutageLog(server)
+        self._pause = _SHORTEST_PAUSE
+        self._linked = asyncio.Event()
+        self._keeping = Background()
+        self._closing: asyncio.Task[None] | None = None
+
+    async def open(self) -> None:
+        """Raises only if trying again will not help."""
+        self._first_try: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._keeping.spawn(self._keep())
+        try:
+            await asyncio.wait_for(self._first_try, _OPEN_SECONDS)
+        except TimeoutError:
+            self._outage.away(self._explained("it does not answer"))
+
+    async def close(self) -> None:
+        await self._keeping.cancel()
+        if self._closing:
+            await asyncio.wait([self._closing])
+
+    async def wait(self) -> LinkT:
+        """The link, once there is one."""
+        while self.link is None or self.link.broken.done():
+            self._linked.clear()
+            await self._linked.wait()
+        return self.link
+
+    async def _keep(self) -> None:
+        while True:
+            error = await self._try_each_node()
+            if not self._first_try.done():
+                if isinstance(error, ConfigurationError):
+                    return self._first_try.set_exception(error)
+                self._first_try.set_result(None)
+            self._outage.away(error)
+            await asyncio.sleep(self._pause)
+            self._pause = min(2 * self._pause, _LONGEST_PAUSE)
+
+    async def _try_each_node(self) -> ConfigurationError | Unavailable:
+        errors = []
+        for _ in range(len(self._nodes)):
+            link = self._nodes[0]()
+            self._nodes.rotate(-1)
+            try:
+                connecting = asyncio.wait_for(link.connect(), _CONNECT_SECONDS)
+                [failure] = await asyncio.gather(connecting, return_exceptions=True)
+                if not failure:
+                    return self._explained(await self._hold(link))
+                errors.append(self._explained(failure))
+            finally:
+                self.link = None
+                self._closing = asyncio.create_task(link.close())
+                await asyncio.shield(self._closing)  # Cut short, it would leave a connection open.
+        return max(errors, key=lambda error: isinstance(error, ConfigurationError))
+
+    async def _hold(self, link: LinkT) -> object:
+        self.link = link
+        self._linked.set()
+        if self._on_link:
+            await self._on_link()
+        if not self._first_try.done():
+            self._first_try.set_result(None)
+        if not link.broken.done():
+            self._outage.back()
+        if not (await asyncio.wait([link.broken], timeout=_STEADY_SECONDS))[0]:
+            self._pause = _SHORTEST_PAUSE
+        return await asyncio.shield(link.broken)
