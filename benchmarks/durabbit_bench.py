@@ -3,6 +3,7 @@
 queue: client and worker share a process, and every activity crosses the broker.
 local: the same, with activities declared `local=True`.
 daemon: as queue, but the worker is `durabbit worker` in a second process.
+kombu: as queue, through the kombu transport.
 """
 
 import argparse
@@ -50,6 +51,8 @@ async def worker_daemon(store: str, broker: str) -> AsyncIterator[None]:
 
 async def main(arguments: argparse.Namespace) -> None:
     local, broker = arguments.mode == "local", os.environ["AMQP_URL"]
+    if arguments.mode == "kombu":
+        broker = f"kombu+{broker}"
     async with scratch_database() as store, contextlib.AsyncExitStack() as stack:
         enter = stack.enter_async_context
         if arguments.mode == "daemon":
@@ -74,4 +77,4 @@ async def main(arguments: argparse.Namespace) -> None:
 
 
 if __name__ == "__main__":
-    uvloop.run(main(workloads.parse_arguments(__doc__, ["queue", "local", "daemon"], w1=3000)))
+    uvloop.run(main(workloads.parse_arguments(__doc__, ["queue", "local", "daemon", "kombu"], w1=3000)))
