@@ -48,17 +48,21 @@ class Effect:
 
 @dataclass
 class Evidence:
-    records: list[Record]
+    runs: list[Record]
     entries: list
     lease: float
     """The workers' setting."""
     delivery: float
     """The seconds within which a cancellation must reach an attempt on a worker that nothing disturbs."""
+    promptness: float | None = None
+    """Given if there was no fault at all: the seconds within which a run must see what happens to it."""
     queued: dict[str, int] = field(default_factory=dict)
     """How many messages each of the broker's queues still holds."""
 
     def __post_init__(self):
-        self.by_run_id = {record.row.run_id: record for record in self.records}
+        # A run that was reset begins with a copy, to which most rules do not apply.
+        self.records = [record for record in self.runs if not record.all(ev.RunReset)]
+        self.by_run_id = {record.row.run_id: record for record in self.runs}
         self.by_id = _grouped(sorted(self.records, key=lambda each: each.row.generation), lambda r: r.row.id)
         self.calls = _grouped((each for each in self.entries if isinstance(each, Called)), lambda c: c.id)
         self.disturbances = [each for each in self.entries if isinstance(each, Disturbed)]

@@ -37,7 +37,7 @@ class Violation(NamedTuple):
 async def check(app, evidence):
     """Call it once `is_settled`, or when the time for that has run out."""
     violations = [Violation(rule.__name__, *breach) for rule in RULES for breach in rule(evidence)]
-    for record in evidence.records:
+    for record in evidence.runs:
         try:
             await durabbit.testing.replay(app, record.events)
         except durabbit.NondeterminismError as error:
@@ -74,14 +74,14 @@ def _effects(evidence, record, number):
 
 @rule
 def every_run_closes(evidence):
-    for record in evidence.records:
+    for record in evidence.runs:
         if record.outcome is None:
             yield record.row.id, f"it is still {record.row.status}. {record.row.stall or ''}"
 
 
 @rule
 def nothing_is_left(evidence):
-    for record in evidence.records:
+    for record in evidence.runs:
         if record.outcome and record.tasks:
             yield record.row.id, f"it has closed, and left the tasks {[task.id for task in record.tasks]}"
     for queue, count in evidence.queued.items():
@@ -92,7 +92,7 @@ def nothing_is_left(evidence):
 @rule
 def runs_fail_only_as_planned(evidence):
     planned = {"ExceptionGroup", *(kind.__name__ for kind in workflows.PLANNED)}
-    for record in evidence.records:
+    for record in evidence.runs:
         for failure in (event.failure for event in record.all(ev.RunFailed)):
             if failure.type.rpartition(".")[2] not in planned or "AssertionError" in failure.traceback:
                 yield record.row.id, f"it failed with {failure.type}: {failure.message}\n{failure.traceback}"
@@ -114,7 +114,7 @@ def no_outcome_is_recorded_twice(evidence):
 
 @rule
 def a_history_has_one_author(evidence):
-    for record in evidence.records:
+    for record in evidence.runs:
         if len(record.events) != record.row.seq:
             yield record.row.id, f"it has {len(record.events)} events, and its row counts {record.row.seq}"
         for history in record.histories:
@@ -135,6 +135,26 @@ def a_start_makes_one_run(evidence):
         for parent in _repeated(record.events[0].parent for record in records):
             if parent:
                 yield id, f"{parent} started it twice"
+
+
+@rule
+def a_child_is_the_one_its_parent_knows(evidence):
+    for child in evidence.records:
+        if (parent := child.events[0].parent) and not (record := evidence.by_run_id[parent.run_id]).all(
+            ev.RunReset
+        ):
+            for reply in record.all(ev.ChildStarted | ev.Refused):
+                if reply.number == parent.number and getattr(reply, "run_id", None) != child.row.run_id:
+                    yield child.row.id, f"it is {child.row.run_id}, and its parent has {reply}"
+
+
+@rule
+def a_replacement_waits(evidence):
+    for record in evidence.records:
+        if (replaced := evidence.by_run_id.get(record.events[0].replaces)) and replaced.row.closed:
+            for entered in (event.seen.timestamp() for event in record.all(ev.RunEntered)[:1]):
+                if not _closed_by(replaced, entered) and evidence.was_calm(entered, replaced.row.closed):
+                    yield record.row.id, "it began before the run that it replaces had closed"
 
 
 @rule
@@ -168,9 +188,10 @@ def a_signal_arrives_once(evidence):
                 yield record.row.id, f"signal {value} is twice in one history"
         replies = {event.number: event for event in record.all(ev.Delivered | ev.Refused)}
         for sent in record.all(ev.SignalSent):
-            arrived = _plain(sent.value) in _signals(evidence.by_run_id[sent.run_id].all(ev.Event))
-            if sent.number in replies and arrived != isinstance(replies[sent.number], ev.Delivered):
-                yield record.row.id, f"signal {sent.number} is {replies[sent.number].kind}, which is untrue"
+            reply, value = replies.get(sent.number), _plain(sent.value)
+            got = sum(value in _signals(each.all(ev.Event)) for each in evidence.by_id.get(sent.id, ()))
+            if got > 1 or (reply and got != isinstance(reply, ev.Delivered)):
+                yield record.row.id, f"signal {sent.number} ended in {reply}, and {got} runs got it"
     for record, call in _calls(evidence, *_SIGNALS):
         value = workflows.RELEASE if call.verb == "release" else call.value
         if (value in _signals(record.all(ev.Event))) == bool(call.error):
@@ -275,8 +296,9 @@ def a_cancel_reaches_the_attempt(evidence):
 @rule
 def cleanup_follows_the_work(evidence):
     work_under = {}
+    was_reset = {event.source for record in evidence.runs for event in record.all(ev.RunReset)}
     for effect in evidence.effects.values():
-        if effect.began.role == "work":
+        if effect.began.role == "work" and effect.began.label[:32] not in was_reset:
             work_under.setdefault(effect.began.label.partition("/")[0], []).append(effect)
     for cleanup in (each for each in evidence.effects.values() if each.began.role == "cleanup"):
         label = cleanup.began.label
@@ -352,6 +374,24 @@ def attempts_do_not_overlap(evidence):
             excused = any(evidence.may_have_lost_lease(each, later.began.at) for each in (earlier, later))
             if earlier.last > later.first and not earlier.told and not excused:
                 yield later.began.id, f"{later.began} began while {earlier.began} ran, untold"
+
+
+@rule
+def nothing_waits_for_the_sweeper(evidence):
+    """With no fault, messages and alarms do the work. The sweeper would hide that they do not."""
+    for record in evidence.records if evidence.promptness else ():
+        for history in () if record.all(ev.RunPaused) or record.events[0].replaces else record.histories:
+            start = history[0].not_before or history[0].at
+            due = {event.number: event.due for event in history if isinstance(event, ev.TimerStarted)}
+            for event in history:
+                if isinstance(event, ev.Input) and event.seen:
+                    ready = max(start, event.at)
+                    if isinstance(event, ev.TimerFired | ev.RunEntered):
+                        ready = due[event.number] if isinstance(event, ev.TimerFired) else start
+                    if (late := (event.seen - ready).total_seconds()) > evidence.promptness:
+                        yield record.row.id, f"{event} was seen {late:.3f} s late"
+                if getattr(getattr(event, "failure", None), "type", None) == "WorkerLost":
+                    yield record.row.id, f"no worker was lost, yet it has {event}"
 
 
 @rule

@@ -37,6 +37,12 @@ class Gate(Node):
     """Waits for the release, with no timer that could make up for a lost signal."""
 
 
+class Send(Node):
+    """Signals or cancels whichever run has the shared id."""
+
+    cancels: bool = False
+
+
 class Fail(Node):
     pass
 
@@ -75,10 +81,12 @@ class Child(Node):
     """"await" it; "steer" it by its handle; "cancel" it by its handle; or "leave" it."""
     options: dict[str, float | str] = {}
     shared: bool = False
-    """Whether it has an id that its siblings may have too."""
+    """Whether it has the one id that all such children of its parent have."""
 
 
-AnyNode = Work | Sleep | Receive | Gate | Fail | Steps | Together | Deadline | Guarded | Tolerant | Child
+AnyNode = (
+    Work | Sleep | Receive | Gate | Send | Fail | Steps | Together | Deadline | Guarded | Tolerant | Child
+)
 
 QUEUES = ("default", "side")
 
@@ -86,6 +94,10 @@ QUEUES = ("default", "side")
 class Generator:
     def __init__(self, random):
         self._random = random
+        # A program has a bent, so that rare things meet in some.
+        self._children = random.choice([0.0, 0.1, 0.1, 0.4])
+        self._shared = random.choice([0.0, 0.0, 0.8])
+        self._options = random.choice([0.02, 0.05, 0.2])
 
     def phases(self, depth=3, *, gates=True):
         """A run's histories. It continues as new from each to the next."""
@@ -114,7 +126,9 @@ class Generator:
         def several():
             return [inner() for _ in range(random.choice([2, 2, 3]))]
 
-        match random.randrange(9):
+        if self._chance(self._children):
+            return self._child(depth - 1)
+        match random.randrange(8):
             case 0 | 1:
                 return Steps(several())
             case 2 | 3:
@@ -124,11 +138,11 @@ class Generator:
                 return Deadline(random.choice(["timeout", "wait_for", "scope"]), self.seconds(), body)
             case 5 | 6:
                 return Guarded(inner(), Work(self.seconds() / 4, failures=int(self._chance(0.2))))
-            case 7:
-                return Tolerant(inner())
-        return self._child(depth - 1)
+        return Tolerant(inner())
 
     def _leaf(self, gates):
+        if self._chance(self._shared * self._children * 2):
+            return Tolerant(self._child(0) if self._chance(0.6) else Send(self._chance(0.2)))
         match self._random.randrange(14):
             case 0 | 1:
                 return Sleep(self.seconds())
@@ -138,12 +152,12 @@ class Generator:
                 return Gate()
             case 5 if self._chance(0.5):
                 return Fail()
-        return self.work()
+        return self._work()
 
-    def work(self):
+    def _work(self):
         timeouts = [0.05, 0.5, 2.0]
         options = self._some(0.2, cancel=["request", "abandon"], local=[True], queue=QUEUES) | self._some(
-            0.05,
+            self._options,
             timeout=timeouts,
             total_timeout=timeouts,
             queue_timeout=timeouts,
@@ -151,13 +165,15 @@ class Generator:
             cancel_timeout=[0.05],
         )
         habits = self._some(0.25, failures=[1, 2], linger=[0.01, 0.3], finishes=[True], attempts=[1, 2])
-        return Work(self.seconds(), beats="heartbeat_timeout" in options, options=options, **habits)
+        work = Work(self.seconds(), beats="heartbeat_timeout" in options, options=options, **habits)
+        return Tolerant(work) if self._chance(0.7) else work
 
     def _child(self, depth):
         options = self._some(
             0.3, cancel=["request", "abandon"], on_parent_close=["terminate", "abandon"]
         ) | self._some(0.1, timeout=[0.1, 1.0], delay=[0.1, 1.0], queue=QUEUES)
         how = self._random.choice(["await", "await", "await", "steer", "cancel", "leave"])
-        if shared := self._chance(0.3):
+        if shared := self._chance(self._shared):
             options |= self._some(0.4, if_running=["replace", "fail"], if_closed=["join", "restart", "fail"])
-        return Child(self.phases(depth, gates=False), how, options, shared)
+        child = Child(self.phases(depth, gates=False), how, options, shared)
+        return Tolerant(child) if self._chance(0.7) else child

@@ -21,6 +21,8 @@ class Story:
     options: dict = field(default_factory=dict)
     calls: list[tuple[float, str]] = field(default_factory=list)
     """Verbs, each after a pause."""
+    reset: float | None = None
+    """How far into its history the run is taken up again, once it has closed."""
 
     async def play(self, ledger, through):
         """`await through(call)` gives `await call(client)` on any client, or raises `Unavailable`."""
@@ -36,6 +38,9 @@ class Story:
                 else:
                     await call
         await player.call("inspect")
+        if self.reset is not None:
+            await player.call("reset")
+            await player.call("release_again")
 
 
 def generate(random, id, *, depth=3, cancelled=1 / 3):
@@ -53,10 +58,11 @@ def generate(random, id, *, depth=3, cancelled=1 / 3):
     if random.random() < 0.15:
         chosen.insert(paused := random.randint(0, len(chosen)), "pause")
         chosen.insert(random.randint(paused + 1, len(chosen)), "resume")
-        chosen = [verb for verb in chosen if verb != "audit"]
+        chosen = [verb for verb in chosen if verb != "audit"]  # It would wait for the `resume` behind it.
     if (fate := random.random()) < cancelled + 0.05:
         chosen.insert(random.randint(0, len(chosen)), "cancel" if fate < cancelled else "terminate")
-    return Story(id, phases, options, [(generator.seconds() / 2, verb) for verb in (*chosen, last)])
+    calls = [(generator.seconds() / 2, verb) for verb in (*chosen, last)]
+    return Story(id, phases, options, calls, random.random() if phases and random.random() < 0.1 else None)
 
 
 class _Player:
@@ -118,6 +124,13 @@ class _WorkflowPlayer(_Player):
 
     async def release(self, client, value):
         await self.poke(client, workflows.RELEASE)
+
+    async def reset(self, client, value):
+        run = self._run(client)
+        await run.reset(int(self.story.reset * len(await run.history())))
+
+    async def release_again(self, client, value):
+        await self._run(client).signal(workflows.poke, workflows.RELEASE)
 
     async def deposit(self, client, value):
         return await self._run(client).update(workflows.deposit, value, key=value)

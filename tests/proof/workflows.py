@@ -146,6 +146,9 @@ class _Interpreter:
                         self._memory.notes.append(await note.receive())
             case programs.Gate():
                 await durabbit.until(lambda: RELEASE in self._memory.pokes)
+            case programs.Send():
+                other = durabbit.get(_shared_id())
+                await (other.cancel("by a relative") if node.cancels else other.signal(note, path))
             case programs.Fail():
                 raise Planned(path)
             case programs.Steps():
@@ -212,7 +215,7 @@ class _Interpreter:
             raise
 
     async def _child(self, node, path):
-        shared = {"id": f"{durabbit.workflow_info().id}/shared"} if node.shared else {}
+        shared = {"id": _shared_id()} if node.shared else {}
         child = scripted.options(**node.options, **shared)
         if node.how == "await":
             waited_for = not (node.shared or node.options.keys() & {"cancel", "timeout"})
@@ -228,10 +231,15 @@ class _Interpreter:
             await handle.result()
 
 
+def _shared_id():
+    return f"{durabbit.workflow_info().id}/shared"
+
+
 PLANNED = (
     Planned,
     durabbit.ActivityFailed,
     durabbit.AlreadyStarted,
+    durabbit.NotFound,
     durabbit.RunClosed,
     durabbit.WorkflowCancelled,
     durabbit.WorkflowFailed,

@@ -44,7 +44,7 @@ def sweep(seeds, jobs):
 
 def show(seed):
     report = simulate(seed, trace=print)
-    for record in report.evidence.records:
+    for record in report.evidence.runs:
         print(f"\n{record.row.id} ({record.row.run_id})", *record.events, "inbox:", *record.inbox, sep="\n  ")
     print("\nledger", *report.evidence.entries, sep="\n  ")
     print(f"\ndigest {report.digest}", *report.violations, sep="\n")

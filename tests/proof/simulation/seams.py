@@ -14,12 +14,15 @@ from types import SimpleNamespace
 
 from durabbit.backend import batcher, launching, outbox
 from durabbit.client import pass_tokens
+from durabbit.errors import NondeterminismError
 from durabbit.ports import registry
 from durabbit.telemetry.logs import log
 from durabbit.worker import guard, runs, sweeper
 from durabbit.worker.attempt import Attempt
+from durabbit.worker.stepper import Stepper
 from tests.proof.simulation import broker, loops, store
 
+_PLANNED_STALL = "the simulation stalls it"
 _KNOBS = [
     (batcher, "MAX_ITEMS", [1, 2]),
     (outbox, "HINTS_PER_MESSAGE", [1, 2]),
@@ -52,9 +55,16 @@ def installed(world):
     def rank(instance):
         return vars(instance).setdefault("rank", next(timeline.ranks))
 
+    async def replay_or_stall(stepper, run, loaded, replay=Stepper.replay):
+        execution = await replay(stepper, run, loaded)
+        if world.strikes("stall", host(), run.run_id):
+            raise NondeterminismError(_PLANNED_STALL)
+        return execution
+
     # Each process's wall clock is wrong by up to a week.
     clocks = SimpleNamespace(monotonic=lambda: timeline.current.time())
     clocks.time = lambda: world.store_time() + clocks.monotonic() - 5e5
+    clocks.time_ns, clocks.perf_counter = lambda: int(clocks.time() * 1e9), clocks.monotonic
     replacements = [
         *((module, "time", clocks) for module in _readers_of_time()),
         (os, "urandom", entropy.randbytes),
@@ -63,6 +73,7 @@ def installed(world):
         (random, "uniform", entropy.uniform),
         (asyncio, "Task", loops.Task),
         (Attempt, "__hash__", rank),
+        (Stepper, "replay", replay_or_stall),
         (registry, "store_for", lambda url: store.Connection(world, host())),
         (registry, "transport_for", lambda url, wiring: broker.Transport(world, host(), wiring)),
         (pass_tokens, "_linked", _PerProcess(timeline)),
@@ -117,5 +128,5 @@ class _Listener(logging.Handler):
             traceback.format_exception(record.exc_info[1]) if record.exc_info else ()
         )
         self._world.trace(self._world.timeline.current.name, "logs", text)
-        if record.levelno >= logging.ERROR:
+        if record.levelno >= logging.ERROR and _PLANNED_STALL not in text:
             self._world.complain(text)

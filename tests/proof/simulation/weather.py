@@ -17,6 +17,8 @@ class Weather:
     # The chance just before and just after each commit and each publish
     crash: float = 0.0
     freeze: float = 0.0
+    # The chance that a replay stalls, as under code that does not match
+    stall: float = 0.0
     # The chance in each tick of the storm
     kill: float = 0.0
     stop: float = 0.0

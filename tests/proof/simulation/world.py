@@ -35,18 +35,18 @@ class Report:
     evidence: evidence.Evidence
 
 
-def simulate(seed, *, trace=None):
+def simulate(seed, *, weather=None, trace=None):
     """`trace` is called with a line for each commit, message and fault."""
-    return World(seed, trace).run()
+    return World(seed, weather, trace).run()
 
 
 class World:
-    def __init__(self, seed, trace=None):
+    def __init__(self, seed, weather, trace):
         self.seed = seed
         self.random = chance = random.Random(seed)
         self.tracing = trace
         self.timeline = Timeline()
-        self.weather = Weather.of(chance)
+        self.weather = weather or Weather.of(chance)
         self.stormy = True
         self.broker = Broker(self, grace=chance.choice([0.0, 0.5, 2.0, 2.0]))
         self.tables = store.tables()
@@ -101,7 +101,9 @@ class World:
         records = await evidence.read_records(self.tables, self.app)
         # With no fault, a cancellation comes by message. Else the next renewal of the lease brings it.
         delivery = 0.05 + 8 * self._slowest + (0 if self.weather.is_fair else self._lease / 3 + 0.3)
-        found = evidence.Evidence(records, self.ledger.entries(), self._lease, delivery, self.broker.held)
+        promptness = 0.1 + 10 * self._slowest if self.weather.is_fair else None
+        entries = self.ledger.entries()
+        found = evidence.Evidence(records, entries, self._lease, delivery, promptness, self.broker.held)
         violations = [*self._complaints, *await invariants.check(self.app, found)]
         story = [found.entries, [(each.events, each.inbox) for each in records], self.timeline.callbacks]
         self.counts.update(runs=len(records), effects=len(found.effects), seconds=round(self.timeline.now))
