@@ -1,0 +1,47 @@
+"""What an adapter may add for `durabbit doctor` and `migrate`: a look at its server that changes nothing.
+
+Neither method needs `open`. Both raise `Unavailable` and `ConfigurationError` as the ports do.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Protocol, runtime_checkable
+
+
+@dataclass(frozen=True)
+class StoreReport:
+    server: str
+    version: int
+    """Of the schema, or 0 if there is none."""
+    latest: int
+    """The version that `open` migrates to."""
+    hazards: list[str] = field(default_factory=list)
+    """Settings under which a commit can be lost, each with what to do."""
+
+
+@dataclass(frozen=True)
+class QueueReport:
+    name: str
+    """As the broker's own tools show it."""
+    messages: int
+    consumers: int
+    conflict: str | None = None
+    """Why the transport cannot use it."""
+
+
+@dataclass(frozen=True)
+class BrokerReport:
+    server: str
+    queues: dict[str, QueueReport]
+    """Those of the queues asked about that exist."""
+    dead_letters: QueueReport | None = None
+
+
+@runtime_checkable
+class InspectableStore(Protocol):
+    async def inspect(self) -> StoreReport: ...
+
+
+@runtime_checkable
+class InspectableTransport(Protocol):
+    async def inspect(self, queues: Sequence[str]) -> BrokerReport: ...
