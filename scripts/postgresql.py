@@ -9,6 +9,7 @@ import signal
 import stat
 import tempfile
 import weakref
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -36,9 +37,18 @@ class PostgreSQL:
 
     PostgreSQL refuses to run as root, so root runs it as `nobody`. If that account cannot reach
     `directory`, the data lives in a temporary directory for as long as this object does.
+
+    `files` go into the data directory, where `settings` can name them: certificates, or a `pg_hba.conf`.
     """
 
-    def __init__(self, directory: str | os.PathLike[str]) -> None:
+    def __init__(
+        self,
+        directory: str | os.PathLike[str],
+        settings: Mapping[str, str] | None = None,
+        files: Mapping[str, bytes] | None = None,
+    ) -> None:
+        self._settings = SETTINGS | dict(settings or {})
+        self._files = files or {}
         self.directory = Path(directory).resolve()
         self.directory.mkdir(parents=True, exist_ok=True)
         self._port = Port()
@@ -69,7 +79,10 @@ class PostgreSQL:
         if not (self._data / "PG_VERSION").exists():
             options = ["--username=postgres", "--auth=trust", "--encoding=UTF8", "--no-locale"]
             run_checked([self._programs / "initdb", "-D", self._data, *options], **self._popen)
-        settings = [f"--{name}={value}" for name, value in (SETTINGS | {"port": str(self.port)}).items()]
+        self._write_files()
+        settings = [
+            f"--{name}={value}" for name, value in (self._settings | {"port": str(self.port)}).items()
+        ]
         self._server = ServerProcess(
             [self._programs / "postgres", "-D", self._data, *settings],
             log=self.directory / "postgres.log",
@@ -89,6 +102,13 @@ class PostgreSQL:
         if self._server:
             self._server.kill()
         self._server = None
+
+    def _write_files(self) -> None:
+        owner = self._data.stat()
+        for name, content in self._files.items():
+            (path := self._data / name).write_bytes(content)
+            path.chmod(0o600)  # PostgreSQL refuses a key that others can read
+            os.chown(path, owner.st_uid, owner.st_gid)
 
     def _ready(self) -> bool:
         """Reads the status as pg_ctl does. The pid tells it from the file that a killed server left."""

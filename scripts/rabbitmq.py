@@ -3,6 +3,7 @@
 import os
 import shutil
 import signal
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
@@ -21,7 +22,14 @@ _ERLANG_ARGUMENTS = "-start_epmd false -kernel inet_dist_use_interface {127,0,0,
 class RabbitMQ:
     """A broker that keeps its data in `directory` and its URL across restarts. `with` starts and stops it."""
 
-    def __init__(self, directory: str | os.PathLike[str]) -> None:
+    def __init__(
+        self,
+        directory: str | os.PathLike[str],
+        settings: Mapping[str, object] | None = None,
+        plugins: Sequence[str] = (),
+    ) -> None:
+        self._settings = settings or {}
+        self._plugins = plugins
         self.directory = Path(directory).resolve()
         self._amqp_port, self._distribution_port, self._epmd_port = Port(), Port(), Port()
         self.port = self._amqp_port.number
@@ -44,8 +52,10 @@ class RabbitMQ:
             return
         self.kill()
         self.directory.mkdir(parents=True, exist_ok=True)
-        (self.directory / "enabled_plugins").write_text("[].\n")
-        (self.directory / "rabbitmq.conf").write_text(f"listeners.tcp.1 = {HOST}:{self.port}\n")
+        (self.directory / "enabled_plugins").write_text(f"[{','.join(self._plugins)}].\n")
+        settings = {"listeners.tcp.1": f"{HOST}:{self.port}", **self._settings}
+        lines = [f"{name} = {value}\n" for name, value in settings.items()]
+        (self.directory / "rabbitmq.conf").write_text("".join(lines))
         try:
             # Left to Erlang, epmd would become a daemon with an unknown pid.
             self._epmd = self._spawn(self._find_epmd())

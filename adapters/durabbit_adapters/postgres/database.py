@@ -14,11 +14,13 @@ from durabbit_adapters.postgres import schema
 from durabbit_adapters.postgres.address import Address
 
 _STATEMENTS = sql.statements(schema.PACKAGE, "runs.sql", "commit.sql", "tasks.sql")
+_SHARING = sql.statements(schema.PACKAGE, "sharing.sql")
 _STATEMENT_SECONDS = 60
 _CACHED_STATEMENTS = 100
 _DEADLOCK_RETRIES = 5
 # Each statement is planned once, perhaps on empty tables, and must use its indexes when they are large.
-_PLANNER = ("plan_cache_mode = force_generic_plan", "enable_seqscan = off", "jit = off")
+# Not `jit = off`: asyncpg copies that setting to the session, which a pooler hands to other clients.
+_PLANNER = ("plan_cache_mode = force_generic_plan", "enable_seqscan = off", "jit_above_cost = -1")
 _SET_SESSION = "; ".join(
     f"SET {each}" for each in (*_PLANNER, "default_transaction_isolation = 'read committed'")
 )
@@ -31,6 +33,7 @@ _MISCONFIGURED = ("28", "3D", "42501", "42704", "22023", "55P02")
 _REFUSED = re.compile(
     r"authentication failed|no such (database|user)|unsupported startup parameter|SSL required|rejected SSL"
 )
+_HUNG_UP = "it hung up during the login. It may be stopping, or may not trust the client's certificate."
 # The statements are prepared under one name in each client, and a pooler has mixed the clients up.
 _MIXED_UP = ("26000", "42P05")
 
@@ -43,7 +46,9 @@ class Database:
 
     def __init__(self, url: str) -> None:
         self._address = address = Address(url)
-        self.statements = {name: schema.in_schema(address.schema, text) for name, text in _STATEMENTS.items()}
+        self.statements = {
+            name: schema.in_schema(address.schema, text) for name, text in (_STATEMENTS | _SHARING).items()
+        }
         self.identity: str | None = None
         self._pooled = address.pooled
         self._pool: asyncpg.Pool | None = None
@@ -125,6 +130,8 @@ class Database:
                 if _is_refusal(error):
                     raise self._refusal(f"cannot be used: {error}") from None
                 raise
+            except asyncpg.ConnectionDoesNotExistError:
+                raise ConnectionError(_HUNG_UP) from None
             try:
                 yield connection
             finally:

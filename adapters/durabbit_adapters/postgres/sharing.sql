@@ -1,0 +1,10 @@
+-- name: transaction
+-- A table that is missing must not abort the caller's transaction, so this comes before its use.
+SELECT pg_current_xact_id()::text, to_regclass('durabbit.meta') IS NOT NULL;
+
+-- name: transaction_and_identity
+SELECT pg_current_xact_id()::text, identity FROM durabbit.meta;
+
+-- name: committed
+SELECT nullif(pg_xact_status(id::xid8), 'in progress') = 'committed'
+FROM unnest($1::text[]) WITH ORDINALITY AS asked(id, n) ORDER BY n;
