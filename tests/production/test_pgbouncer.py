@@ -1,0 +1,72 @@
+"""PgBouncer in transaction mode, with nothing set for durabbit's sake, and fewer sessions than clients."""
+
+import asyncio
+from urllib.parse import urlsplit
+
+import asyncpg
+import pytest
+
+from durabbit import ConfigurationError
+from durabbit.ports.registry import store_for
+from durabbit.testing import contracts
+from scripts.pgbouncer import PgBouncer
+from tests.production import shop
+from tests.support.proxy import changed
+
+SETTINGS = """SELECT current_setting('plan_cache_mode'), current_setting('enable_seqscan'),
+    current_setting('jit_above_cost'), current_setting('jit'), current_setting('transaction_isolation')"""
+OURS = ("force_generic_plan", "off", "-1", "on", "read committed")
+USUAL = ("auto", "on", "100000", "on", "read committed")
+
+
+@pytest.fixture(scope="module")
+def bouncer(shared_names, tmp_path_factory):
+    server = urlsplit(shared_names[1])
+    with PgBouncer(tmp_path_factory.mktemp("pgbouncer"), server.port, {server.username: "hunter2"}) as pooler:
+        yield changed(shared_names[1], login=f"{server.username}:hunter2", port=pooler.port)
+
+
+@pytest.fixture
+async def pooled(bouncer, rabbitmq):
+    return bouncer
+
+
+class TestTheStoreBehindIt(contracts.StoreContract):
+    @pytest.fixture
+    def store_url(self, pooled):
+        return pooled
+
+
+@pytest.mark.parametrize("query", ["", "?pgbouncer=true&connection_limit=1"])
+async def test_runs_go_through_it(pooled, rabbitmq, query, caplog):
+    await shop.does_business(shop.connected(rabbitmq.name, pooled + query, rabbitmq.broker))
+    assert caplog.messages == []
+
+
+async def test_our_statements_have_their_settings_and_other_clients_do_not(pooled, rabbitmq):
+    for url in (rabbitmq.store, pooled):
+        await (store := store_for(url)).open()
+        store._database.statements["settings"] = SETTINGS
+        rows = await asyncio.gather(*(store._database.fetch("settings") for _ in range(8)))
+        await store.close()
+        assert {tuple(row) for [row] in rows} == {OURS}
+    other = await asyncpg.connect(pooled, statement_cache_size=0)
+    for _ in range(6):  # Twice round the sessions.
+        async with other.transaction():
+            assert tuple(await other.fetchrow(SETTINGS)) == USUAL
+            assert await other.fetchval("SELECT count(*) FROM pg_prepared_statements") == 0
+    await other.close()
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"login": "postgres:wrong"}, "authentication failed"),
+        ({"query": "work_mem=8MB"}, "unsupported startup parameter: work_mem"),
+        ({"query": "sslmode=require"}, "rejected SSL"),
+    ],
+)
+async def test_what_it_refuses_is_a_wrong_url_and_no_outage(pooled, changes, cause):
+    with pytest.raises(ConfigurationError, match=cause):
+        async with shop.connected("shop", changed(pooled, **changes), None).worker():
+            pass
