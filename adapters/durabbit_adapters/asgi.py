@@ -6,11 +6,13 @@ A server also reports one once the response has been sent.
 
 import asyncio
 from collections import deque
+from contextlib import ExitStack
 
 from starlette.requests import Request
 from starlette.types import Message, Receive
 
 from durabbit.errors import WrongContext
+from durabbit.ports import token_sources
 from durabbit.ports.token_sources import Unlink
 from durabbit.tokens import CancellationToken, on_this_loop
 
@@ -22,7 +24,7 @@ class _Listener:
     """Takes the place of a request's `receive`. One of those who wait reads, and the others hear of it."""
 
     def __init__(self, receive: Receive) -> None:
-        self.disconnected = False
+        self.disconnected = CancellationToken()
         self._receive = receive
         self._unread: deque[Message] = deque()
         self._unread_bytes = 0
@@ -38,7 +40,7 @@ class _Listener:
         return message
 
     async def until_disconnected(self) -> None:
-        while not self.disconnected:
+        while not self.disconnected.cancelled:
             await self._advance(may_read=not self._more_body or self._unread_bytes < _MAX_BYTES_AHEAD)
 
     async def _advance(self, *, may_read: bool) -> None:
@@ -54,7 +56,8 @@ class _Listener:
             self._changed.set()
         self._unread_bytes += len(message.get("body", b""))
         self._more_body = message.get("more_body", False)
-        self.disconnected = message["type"] == "http.disconnect"
+        if message["type"] == "http.disconnect":
+            self.disconnected.cancel(_REASON)
 
 
 def link_request(request: Request, token: CancellationToken) -> Unlink:
@@ -62,12 +65,9 @@ def link_request(request: Request, token: CancellationToken) -> Unlink:
         raise WrongContext("a request can be linked only on its server's loop, in an `async def` endpoint")
     if not isinstance(listener := request.receive, _Listener):
         listener = request._receive = _Listener(listener)
-    if listener.disconnected or request._is_disconnected:
-        token.cancel(_REASON)
-        return lambda: None
-
-    async def watch() -> None:
-        await listener.until_disconnected()
-        token.cancel(_REASON)
-
-    return on_this_loop(loop.create_task(watch()).cancel)
+    if request._is_disconnected:
+        listener.disconnected.cancel(_REASON)
+    undo = ExitStack()
+    undo.callback(token_sources.link(listener.disconnected, token))
+    undo.callback(on_this_loop(loop.create_task(listener.until_disconnected()).cancel))
+    return undo.close

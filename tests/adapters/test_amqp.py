@@ -2,15 +2,18 @@
 
 import asyncio
 import contextlib
+import re
+from functools import partial
+from urllib.parse import urlsplit
 
 import aio_pika
 import pytest
 from durabbit_adapters.amqp import link, transport
 
-from durabbit import Unavailable
+from durabbit import ConfigurationError, Unavailable
 from durabbit.testing.contracts.transport import QUEUE, Process
 from tests.support import servers
-from tests.support.proxy import Proxy
+from tests.support.proxy import Proxy, changed
 from tests.support.waiting import eventually
 
 
@@ -209,3 +212,33 @@ async def test_a_close_at_any_moment_leaves_nothing_running(amqp, phase, monkeyp
         opening.cancel()
         await ada.close()
         await eventually(lambda: asyncio.all_tasks() <= before)
+
+
+@pytest.mark.parametrize("separator", [";", ","])
+async def test_a_process_takes_the_first_node_that_answers_and_then_the_next(
+    amqp, closed_port, separator, caplog
+):
+    async with Proxy(url := servers.broker_url()) as first, Proxy(url) as second:
+        nodes = [changed(url, port=closed_port), first.url, second.url]
+        hosts = ",".join(urlsplit(node).netloc.rpartition("@")[2] for node in nodes)
+        ada = await amqp.join()
+        bob = await amqp.join(" ; ".join(nodes) if separator == ";" else re.sub(r"(?<=@)[^/]*", hosts, url))
+        await bob.consume()
+        assert (second.attempts, caplog.messages) == (0, [])
+        for lost, kept in [(first, second), (second, first)]:
+            kept.restore()
+            await lost.cut()
+            body = lost.url.encode()
+            await gets_through(partial(ada.send, bob, body), lambda body=body: body in bob.received)
+            await ada.publish(body)
+            await eventually(lambda body=body: body in bob.bodies())
+        assert outage_lines(caplog) == ["waiting for the broker", "the broker is back"] * 2
+        await bob.close()
+
+
+async def test_a_refusal_stops_a_process_only_if_no_node_lets_it_in(amqp, closed_port):
+    good = servers.broker_url()
+    refusing, away = changed(good, login="nobody:wrong"), changed(good, port=closed_port)
+    await (await amqp.join(f"{refusing};{good}")).publish(b"work")
+    with pytest.raises(ConfigurationError, match="Login was refused"):
+        await amqp.join(f"{refusing};{away}")

@@ -3,11 +3,12 @@
 import logging
 import ssl
 import traceback
-from urllib.parse import quote
+from urllib.parse import quote, urlsplit
 
 import asyncpg
 import pytest
 import trustme
+from durabbit_adapters.amqp import addresses
 
 from durabbit import ConfigurationError, Unavailable
 from durabbit.ports import registry
@@ -66,13 +67,14 @@ def test_a_url_that_could_be_misread_is_refused_unshown(scheme, rest):
     ("url", "shown"),
     [
         ("postgresql://u:a:b,c d%@h:5432/db?sslmode=require", "postgresql://u:***@h:5432/db"),
+        ("amqp://u:a;b@one/;amqp://u:c@two/?x=y", "amqp://u:***@one/;amqp://u:***@two/"),
         ("postgresql://:secret@h1:1,h2:2/db", "postgresql://:***@h1:1,h2:2/db"),
         ("postgresql:///db?host=/run/postgresql&password=secret", "postgresql:///db"),
         ("amqps://me%40example.com:99999,@[::1]:5671/%2F", "amqps://me%40example.com:***@[::1]:5671/%2F"),
     ],
 )
 def test_a_url_is_shown_without_its_password(url, shown):
-    assert registry.shown(url, "store") == shown
+    assert registry.shown(url, "broker" if url.startswith("amqp") else "store") == shown
 
 
 @pytest.mark.parametrize(
@@ -80,6 +82,7 @@ def test_a_url_is_shown_without_its_password(url, shown):
     [
         (f"host=db password={SECRET}", "has no scheme"),
         (f'"postgresql://u:{SECRET}@db/x"', "has no scheme"),
+        (f"postgresql://one/x;postgresql://u:{SECRET}@two/x", "not of the form"),
         (f"mysql://u:{SECRET}@db/x", "begins mysql://. Use one of .*postgresql://"),
         (f"amqp://u:{SECRET}@db/x", "no adapter serves a store URL"),
         ("sqlite://durabbit.db", "sqlite:///relative/path.db"),
@@ -155,6 +158,9 @@ async def test_the_url_may_name_the_connection(postgres_url):
         ({"query": "sslmode=always"}, "sslmode"),
         ({"query": "target_session_attrs=best"}, "target_session_attrs"),
         ({"query": "connect_timeout=soon"}, "connect_timeout must be a whole number"),
+        ({"query": "pgbouncer=maybe"}, "pgbouncer must be true or false"),
+        ({"query": "gssencmode=require"}, "not supported"),
+        *(({"query": f"schema={name}"}, "schema must be") for name in ("a%22b", "a.b", "pg_x", "x" * 64)),
         ({"query": "sslmode=verify-full&sslrootcert=/absent.pem"}, "sslrootcert"),
     ],
 )
@@ -215,3 +221,63 @@ async def test_amqps_checks_the_broker_and_shows_a_client_certificate(amqp, tmp_
         await ada.send(ada, b"over TLS")
         await eventually(lambda: ada.received == [b"over TLS"])
         await ada.close()
+
+
+@pytest.mark.parametrize(
+    ("url", "nodes"),
+    [
+        ("pyamqp://guest@localhost//", ["amqp://guest@localhost//"]),
+        ("amqp://", ["amqp://localhost"]),
+        ("amqp://u:p@:5673/", ["amqp://u:p@localhost:5673/"]),
+        ("amqp://u:a;b,c@one,[::1]:2/v", ["amqp://u:a;b,c@one/v", "amqp://u:a;b,c@[::1]:2/v"]),
+        ("amqp://u:p@one/v; AMQPS://w:q@two/v;", ["amqp://u:p@one/v", "amqps://w:q@two/v"]),
+        ("amqp://h/v?ssl=True&ssl_ca_certs=%2Fca.pem", ["amqps://h/v?cafile=%2Fca.pem"]),
+        ("amqps://h/v?ssl=0&auth_mechanism=external", ["amqps://h/v?auth=external"]),
+    ],
+)
+def test_a_broker_url_names_these_nodes(url, nodes):
+    assert addresses.of(url) == nodes
+
+
+@pytest.mark.parametrize(
+    ("url", "cause"),
+    [
+        (f"amqp://u:{SECRET}@h/?cacertfile=ca.pem", "must begin amqps://"),
+        (f"amqp://u:{SECRET}@one/;redis://:{SECRET}@two/", "must begin amqp://"),
+        (f"amqp://u:{SECRET}@one/;u:{SECRET}@two/", "not of the form"),
+        (f"amqp://u:{SECRET};amqp://{SECRET}@two/", "not of the form"),
+    ],
+)
+def test_a_broker_url_that_would_mislead_is_refused(url, cause):
+    with pytest.raises(ConfigurationError, match=cause) as caught:
+        registry.transport_for(url, Wiring("app", print, list))
+    assert SECRET not in str(caught.value)
+
+
+async def test_postgres_urls_as_hosts_and_other_clients_write_them(postgres_url, closed_port):
+    parts = urlsplit(postgres_url)
+    live, dead = f"{parts.hostname}:{parts.port}", f"{parts.hostname}:{closed_port}"
+    urls = [
+        postgres_url,
+        f"{postgres_url}&pgbouncer=TRUE&connection_limit=1&pool_timeout=20&schema=durabbit",
+        f"{postgres_url}&supa=base-pooler.x&pgbouncer=false&sslmode=Prefer",
+        f"{postgres_url}&keepalives=1&keepalives_idle=30&gssencmode=disable&channel_binding=prefer",
+        f"{postgres_url}&options=-c%20search_path%3Dother&prepared_statement_cache_size=0&ssl=false",
+        f"postgresql://{parts.username}@{dead},{live}{parts.path}?target_session_attrs=primary",
+        f"postgresql+psycopg_async://{parts.username}@{parts.path}?host={dead}&host={live}&host={dead}",
+    ]
+    assert len({await identity(url) for url in urls}) == 1
+
+
+async def test_each_schema_is_a_store_and_the_tables_of_others_are_left_alone(failure):
+    async with servers.database() as url:
+        names = ["shop", "Shop", "shop-eu", "order", "x" * 63]
+        assert len({await identity(f"{url}?schema={name}") for name in [*names, *names]}) == len(names)
+        connection = await asyncpg.connect(url)
+        assert not await connection.fetchval("SELECT to_regnamespace('durabbit')")
+        for table in ("tasks (title text)", "meta (version int)"):
+            await connection.execute(f"CREATE TABLE {table}")
+            await failure(identity(f"{url}?schema=public"), ConfigurationError, "a schema of its own")
+        tables = await connection.fetch("SELECT tablename FROM pg_tables WHERE schemaname = 'public'")
+        await connection.close()
+        assert {row[0] for row in tables} == {"tasks", "meta"}

@@ -37,12 +37,12 @@ def shown(url: str, role: str) -> str:
 
     One that does not parse is refused here, since a driver's own error could quote a part of the password.
     """
-    return ";".join(_shown(each, role) for each in alternatives(url))
+    return ";".join(_shown(each, role) for each in (alternatives(url) if role == "broker" else [url]))
 
 
 def _shown(url: str, role: str) -> str:
     try:
-        parts = urlsplit(url)
+        parts = urlsplit(url.replace("_", "-"))  # SQLAlchemy has schemes with an underscore.
     except ValueError:
         parts = None
     if (
