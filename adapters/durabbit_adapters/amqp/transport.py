@@ -6,7 +6,7 @@ import logging
 import ssl
 import uuid
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextvars import ContextVar
 
 from aiormq import exceptions
@@ -14,8 +14,9 @@ from aiormq import exceptions
 from durabbit.backend.outage import OutageLog
 from durabbit.errors import ConfigurationError, Unavailable
 from durabbit.ports import registry
+from durabbit.ports.inspection import BrokerReport
 from durabbit.ports.transport import Delivery, Wiring
-from durabbit_adapters.amqp import addresses
+from durabbit_adapters.amqp import addresses, inspection
 from durabbit_adapters.amqp.link import FAULTS, Link
 
 _CONNECT_SECONDS = 10
@@ -87,6 +88,10 @@ class AmqpTransport:
     async def pause(self, queue: str) -> None:
         self._handlers.pop(queue, None)
         await self._match_consumers()
+
+    async def inspect(self, queues: Sequence[str]) -> BrokerReport:
+        _is_ours.set(True)
+        return await inspection.inspect(self._urls, self._wiring.app, queues)
 
     async def _match_consumers(self) -> None:
         with contextlib.suppress(Unavailable):  # The next link will.

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from durabbit.ports.inspection import StoreReport
 from durabbit.ports.store import (
     Changed,
     Due,
@@ -20,6 +21,7 @@ from durabbit.ports.store import (
 )
 from durabbit.values import Status
 from durabbit_adapters import sql
+from durabbit_adapters.postgres import inspection
 from durabbit_adapters.postgres.database import Database, Fetch
 
 _REFUSED = ("full", "closed")
@@ -39,6 +41,9 @@ class PostgresStore:
 
     async def close(self) -> None:
         await self._database.close()
+
+    async def inspect(self) -> StoreReport:
+        return await inspection.inspect(self._database)
 
     async def now(self) -> float:
         return float((await self._fetch("now"))[0][0])

@@ -8,6 +8,8 @@ from typing import TypeVar
 from urllib.parse import unquote
 
 from durabbit.errors import ConfigurationError, Unavailable
+from durabbit.ports.inspection import StoreReport
+from durabbit_adapters.sqlite import inspection
 from durabbit_adapters.sqlite.database import Database
 from durabbit_adapters.sqlite.tables import Tables
 
@@ -29,6 +31,9 @@ class SQLiteStore(Tables):
         if self._thread is None:
             raise Unavailable("the client or worker has been closed")
         return await asyncio.get_running_loop().run_in_executor(self._thread, work)
+
+    async def inspect(self) -> StoreReport:
+        return await self._perform(lambda: inspection.inspect(self._database))
 
     async def close(self) -> None:
         if thread := self._thread:
