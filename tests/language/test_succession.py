@@ -10,7 +10,7 @@ import tenacity
 
 import durabbit
 from durabbit.testing import environment
-from tests.support.waiting import becomes, kinds, reaches
+from tests.support.waiting import PATIENCE, becomes, kinds, reaches
 
 HOUR = 3600
 HOURLY = tenacity.Retrying(stop=tenacity.stop_after_attempt(3), wait=tenacity.wait_fixed(HOUR))
@@ -195,3 +195,17 @@ async def test_a_run_that_fails_after_a_cancel_or_times_out_is_not_retried(timel
         for run, status in [(cancelled, "failed"), (late, "timed_out")]:
             assert (await run.describe()).status == status
             assert (await kinds(run, earlier=True)).count("run_started") == 1
+
+
+async def test_a_run_that_continues_in_its_first_step_needs_no_sweep(embedded, monkeypatch):
+    monkeypatch.setattr("durabbit.worker.sweeper.Sweeper.run", lambda self: asyncio.sleep(0))
+    app = embedded.app()
+
+    @app.workflow
+    async def countdown(left: int) -> str:
+        if left:
+            countdown.continue_as_new(left - 1)
+        return "done"
+
+    async with app.worker() as client, asyncio.timeout(PATIENCE):
+        assert await client.run(countdown, 2) == "done"

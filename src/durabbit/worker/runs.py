@@ -70,7 +70,8 @@ class Runs:
             while run.adopted or run.woken or run.finished or run.asks:
                 if run.adopted:
                     run.adopted = False
-                    run.woken |= not await self._stepper.from_memory(run, [], [])
+                    if not await self._stepper.from_memory(run, [], []):
+                        run.woken = True
                 if run.woken:
                     run.woken = False
                     await self._stepper.from_store(run)

@@ -151,7 +151,8 @@ class Stepper:
 
     async def _put_off(self, run: CachedRun, step: Step, due: float) -> None:
         step.due, step.waits = due, True
-        run.woken |= await self._commit(step) is None
+        if await self._commit(step) is None:
+            run.woken = True
         self._expect(due)
 
     async def _advance(
