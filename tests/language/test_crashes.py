@@ -44,6 +44,10 @@ async def exists(client, id):
         return await client.get(id).describe()
 
 
+async def has_no_tasks(client, run):
+    return not await client._backend.store.tasks((await run.describe()).run_id)
+
+
 async def statuses(client):
     return {info.id: info.status async for info in client.list()}
 
@@ -178,5 +182,28 @@ async def test_a_terminated_run_that_has_a_child_and_a_follower(app):
         await run.terminate("stop")
         assert await following.result() == "stop"
         await becomes(client.get("child"), "cancelled")
+
+    assert await crash_at_every_write(app, scenario) > 10
+
+
+async def test_a_child_and_its_follower_hear_of_each_other_once(app):
+    @app.workflow(id="child")
+    async def child() -> int:
+        return await number.receive()
+
+    @app.workflow
+    async def parent() -> int:
+        handle = await child.start()
+        await handle.signal(number, 1)
+        return await handle.result() + await number.receive()
+
+    async def scenario(client):
+        joined, run = await client.start(child), await client.start(parent)
+        await reaches(run, "child_closed")
+        await eventually(lambda: has_no_tasks(client, joined))
+        await run.signal(number, 2)
+        assert await run.result() == 3
+        assert (await kinds(run)).count("child_closed") == 1
+        assert (await kinds(joined)).count("run_followed") == 1
 
     assert await crash_at_every_write(app, scenario) > 10

@@ -47,8 +47,10 @@ class Family:
         )
 
     async def _follow(self, run: Run, follower: ev.Parent) -> None:
+        followed = ev.RunFollowed(at=self._backend.now(), follower=follower)
+        key = f"follower/{tickets.task_id(follower.run_id, follower.number)}"
         try:
-            await steering.post(self._backend, run, ev.RunFollowed(at=self._backend.now(), follower=follower))
+            await steering.post(self._backend, run, followed, key)
         except RunClosed:
             closed = await steering.locate(self._backend, run.id, run.run_id)
             assert closed.outcome is not None
@@ -58,9 +60,8 @@ class Family:
         assert isinstance(outcome, ev.AnyOutcome)
         news = ev.ChildClosed(at=self._backend.now(), number=follower.number, outcome=outcome)
         with contextlib.suppress(NotFound, RunClosed):
-            await steering.post(
-                self._backend, await steering.locate(self._backend, follower.id, follower.run_id), news
-            )
+            run = await steering.locate(self._backend, follower.id, follower.run_id)
+            await steering.post(self._backend, run, news, f"child/{follower.number}")
 
     async def wind_up(self, job: WindUp) -> None:
         relatives, outcome = (job.relatives, job.outcome) if job.relatives else await self._read_relatives()
