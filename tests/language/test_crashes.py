@@ -8,6 +8,7 @@ import pytest
 import tenacity
 
 import durabbit
+from durabbit.backend import steering
 from tests.support.crashes import crash_at_every_write
 from tests.support.waiting import becomes, eventually, kinds, reaches
 
@@ -207,3 +208,42 @@ async def test_a_child_and_its_follower_hear_of_each_other_once(app):
         assert (await kinds(joined)).count("run_followed") == 1
 
     assert await crash_at_every_write(app, scenario) > 10
+
+
+@pytest.mark.parametrize("errand", ["signal", "cancel", "join"])
+async def test_a_repeated_errand_keeps_to_its_run_when_the_id_has_passed_on(embedded, monkeypatch, errand):
+    app, landed, id_has_passed_on = embedded.app(), asyncio.Event(), asyncio.Event()
+
+    @app.workflow(id="target")
+    async def target() -> int:
+        return await number.receive() + await number.receive()
+
+    @app.workflow
+    async def sender() -> None:
+        other = durabbit.get("target")
+        await {"signal": lambda: other.signal(number, 100), "cancel": other.cancel, "join": target}[errand]()
+
+    def losing_its_first_answer(call):
+        async def lossy(*args):
+            result = await call(*args)
+            if not landed.is_set():
+                landed.set()
+                await id_has_passed_on.wait()
+                raise durabbit.Unavailable("the answer was lost")
+            return result
+
+        return lossy
+
+    monkeypatch.setattr(steering, "post", losing_its_first_answer(steering.post))
+    monkeypatch.setattr(steering, "cancel", losing_its_first_answer(steering.cancel))
+    async with app.worker() as client:
+        first, run = await client.start(target), await client.start(sender)
+        await landed.wait()
+        await first.terminate()
+        second = await client.start(target)
+        id_has_passed_on.set()
+        await reaches(run, "child_started" if errand == "join" else "delivered")
+        await second.signal(number, 1)
+        await second.signal(number, 2)
+        assert await second.result() == 3
+        assert "run_followed" not in await kinds(second)

@@ -2,10 +2,11 @@
 
 import contextlib
 import hashlib
+from collections.abc import Awaitable, Callable
 
 from durabbit.backend import launching, steering, tickets
 from durabbit.backend.backend import Backend
-from durabbit.backend.tickets import Ticket, WindUp
+from durabbit.backend.tickets import Choice, Ticket, WindUp
 from durabbit.errors import AlreadyStarted, NotFound, RunClosed
 from durabbit.history import events as ev
 from durabbit.history.relatives import Relatives
@@ -32,13 +33,19 @@ class Family:
         unique = hashlib.blake2b(tickets.task_id(self._run_id, child.number).encode()).hexdigest()
         return launching.new_run_id(child.at, unique)
 
-    async def start_child(self, child: ev.ChildScheduled) -> ev.Reply:
+    async def start_child(
+        self,
+        child: ev.ChildScheduled,
+        choice: Choice | None,
+        keep: Callable[[Choice], Awaitable[None]] | None = None,
+    ) -> ev.Reply:
         backend = self._backend
         started = launching.first_event(
             child.id, self._child_run_id(child), child.name, child.launch, backend.now()
         )
         started.parent = ev.Parent(self._ticket.id, self._run_id, child.number)
-        await launching.start(backend, wish := launching.Start(started, child.launch), self._ticket.trace)
+        wish = launching.Start(started, child.launch, choice=choice, keep=keep)
+        await launching.start(backend, wish, self._ticket.trace)
         if wish.joined:
             await self._follow(wish.joined, started.parent)
         run_id = (wish.joined or started).run_id
@@ -69,11 +76,12 @@ class Family:
             for follower in relatives.followers:
                 await self._report(follower, outcome)
         tasks = await self._backend.store.tasks(self._run_id) if relatives.children else []
-        starting = {task.id for task in tasks}
+        starting = {task.id: task for task in tasks}
         for child in relatives.children.values():
             with contextlib.suppress(AlreadyStarted, NotFound):
-                if tickets.task_id(self._run_id, child.number) in starting:
-                    await self.start_child(child)  # Else its own errand could start it after this one ends.
+                if task := starting.get(tickets.task_id(self._run_id, child.number)):
+                    # Else its own errand could start it after this one ends.
+                    await self.start_child(child, tickets.read_choice(task.heartbeat))
                 await self._close_child(child)
 
     async def _read_relatives(self) -> tuple[Relatives, ev.Event | None]:

@@ -1,6 +1,7 @@
 """Starts a run, for a client or a parent, and decides what an id that is taken means."""
 
 import os
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 
@@ -8,12 +9,13 @@ from opentelemetry.trace import SpanKind
 
 from durabbit.backend import routes, steering
 from durabbit.backend.backend import Backend
+from durabbit.backend.tickets import Choice
 from durabbit.errors import AlreadyStarted, RunClosed
 from durabbit.history import events as ev
 from durabbit.history import limits
 from durabbit.ports.store import NewRun, Run
 from durabbit.telemetry import names, spans
-from durabbit.values import IfClosed, IfRunning, Status
+from durabbit.values import IfClosed, Status
 
 STEP_LEASE = 10.0
 
@@ -49,6 +51,10 @@ class Start:
     watch: bool = False
     signal: ev.SignalReceived | None = None
     signal_key: str | None = None
+    choice: Choice | None = None
+    """What an earlier try has decided about the run that had the id."""
+    keep: Callable[[Choice], Awaitable[None]] | None = None
+    """Stores such a decision before it is acted on."""
     joined: Run | None = field(default=None, init=False)
     """The run that had the id, if this call made none."""
 
@@ -72,14 +78,19 @@ async def _give_way(backend: Backend, wish: Start) -> int | None:
     started, launch = wish.started, wish.launch
     if started.parent and await backend.store.find(backend.app, started.id, started.run_id):
         return None
-    taken = await backend.store.find(backend.app, started.id)
+    choice, wish.choice = wish.choice, None
+    taken = await backend.store.find(backend.app, started.id, choice.run_id if choice else None)
     if taken is None:  # It has just been deleted.
         return 1
+    if choice is None:
+        choice = Choice(taken.run_id, _joins(taken, launch))
+        if wish.keep:
+            await wish.keep(choice)
     started.replaces = None
-    if taken.outcome is None and launch.if_running is IfRunning.REPLACE:
+    if taken.outcome is None and not choice.joins:
         await steering.cancel(backend, taken, "replaced by a new run", started.trace)
         started.replaces = taken.run_id
-    elif _joins(taken, launch):
+    elif choice.joins:
         try:
             if wish.signal:
                 await steering.post(backend, taken, wish.signal, wish.signal_key)

@@ -49,6 +49,14 @@ class Progress(Struct, omit_defaults=True):
     last_error: str | None = None
 
 
+class Choice(Struct, omit_defaults=True):
+    """Which of the runs with one id an errand has turned to. It is kept as the task's heartbeat."""
+
+    run_id: str
+    joins: bool = False
+    """For the start of a child: whether it joins that run, in place of following it with a new one."""
+
+
 class WorkerInfo(Struct):
     host: str
     pid: int
@@ -74,6 +82,10 @@ def read_ticket(body: bytes) -> Ticket:
 
 def read_progress(body: bytes | None) -> Progress:
     return Progress() if body is None else msgspec.json.decode(body, type=Progress)
+
+
+def read_choice(body: bytes | None) -> Choice | None:
+    return None if body is None else msgspec.json.decode(body, type=Choice)
 
 
 def read_worker(body: bytes) -> WorkerInfo:

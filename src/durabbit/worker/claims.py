@@ -104,6 +104,12 @@ class Claims:
             if token.fired:
                 claim.pass_token.cancel(token.reason)
 
+    async def store_heartbeat(self, claim: Claim, details: bytes) -> bool:
+        """False if the lease has been lost."""
+        backend, lease = self._backend, structs.replace(claim.lease, heartbeat=details)
+        claim.heartbeat = details
+        return bool(await backend.persist(backend.store.renew, [lease], self._lease))
+
     def store_heartbeats_soon(self) -> None:
         self._beat.set()
 

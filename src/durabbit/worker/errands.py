@@ -1,20 +1,32 @@
-"""What one run does to another. Each errand is a task, so it survives a crash, and is safe to repeat."""
+"""What one run does to another. Each errand is a task, so it survives a crash, and is safe to repeat.
+
+An id can pass to another run between two tries. So an errand stores, under its lease, which run it has chosen
+before it does anything to that run, and a repeat keeps to the choice.
+"""
 
 from durabbit.backend import steering, tickets
 from durabbit.backend.backend import Backend
 from durabbit.backend.families import Family
-from durabbit.backend.tickets import Ticket, WindUp
+from durabbit.backend.tickets import Choice, WindUp
 from durabbit.errors import AlreadyStarted, NotFound, RunClosed, RunFull
 from durabbit.history import events as ev
 from durabbit.history.failures import Failure
+from durabbit.ports.store import Run
+from durabbit.worker.claims import Claim, Claims
+
+
+class _LeaseLost(Exception):
+    pass
 
 
 class Errand:
-    def __init__(self, backend: Backend, run_id: str, ticket: Ticket) -> None:
+    def __init__(self, backend: Backend, claims: Claims, claim: Claim) -> None:
         self._backend = backend
-        self._run_id = run_id
-        self._ticket = ticket
-        self._family = Family(backend, run_id, ticket)
+        self._claims = claims
+        self._claim = claim
+        self._run_id = claim.task.run_id
+        self._ticket = claim.ticket
+        self._family = Family(backend, self._run_id, self._ticket)
 
     async def carry_out(self) -> ev.Reply | None:
         backend, job, trace = self._backend, self._ticket.job, self._ticket.trace
@@ -23,16 +35,33 @@ class Errand:
             return None
         try:
             if isinstance(job, ev.ChildScheduled):
-                return await self._family.start_child(job)
+                return await self._family.start_child(job, self._choice, self._keep)
             assert isinstance(job, ev.SignalSent | ev.CancelSent)
-            target = await steering.locate(backend, job.id, job.run_id)
+            target = await self._target(job)
             if isinstance(job, ev.CancelSent):
                 await steering.cancel(backend, target, job.reason, trace)
             else:
                 key = job.key or tickets.task_id(self._run_id, job.number)
                 await steering.signal(backend, target, job.name, job.value, key, trace)
+        except _LeaseLost:
+            return None
         except (AlreadyStarted, NotFound, RunClosed, RunFull) as error:
             return ev.Refused(
                 at=backend.now(), number=job.number, failure=Failure(type(error).__name__, str(error))
             )
         return ev.Delivered(at=backend.now(), number=job.number)
+
+    async def _target(self, job: ev.SignalSent | ev.CancelSent) -> Run:
+        run_id = choice.run_id if (choice := self._choice) else job.run_id
+        target = await steering.locate(self._backend, job.id, run_id)
+        if run_id is None:
+            await self._keep(Choice(target.run_id))
+        return target
+
+    @property
+    def _choice(self) -> Choice | None:
+        return tickets.read_choice(self._claim.heartbeat)
+
+    async def _keep(self, choice: Choice) -> None:
+        if not await self._claims.store_heartbeat(self._claim, ev.encode(choice)):
+            raise _LeaseLost

@@ -119,9 +119,7 @@ class Tasks:
         try:
             if isinstance(job, ev.ActivityScheduled):
                 await self._see_activity_through(claim, job)
-            elif reply := await self._backend.persist(
-                Errand(self._backend, claim.task.run_id, claim.ticket).carry_out
-            ):
+            elif reply := await self._backend.persist(Errand(self._backend, self._claims, claim).carry_out):
                 await self._finish(claim, reply)
             else:
                 await self._settler.end(claim, None)
