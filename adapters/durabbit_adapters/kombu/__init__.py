@@ -1,14 +1,16 @@
 """RabbitMQ, Redis and kombu's other brokers, for a URL that begins `kombu+`."""
 
-from importlib.util import find_spec
+import importlib
 
 from durabbit.errors import ConfigurationError
 
-if find_spec("kombu") is None:
+try:
+    importlib.import_module("kombu")
+except ImportError:
     raise ConfigurationError(
         "a broker URL that begins kombu+ needs kombu. Install durabbit with its extra `kombu`, "
         "or `redis` for Redis"
-    )
+    ) from None
 
 from durabbit_adapters.kombu.transport import KombuTransport
 
