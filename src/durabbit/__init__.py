@@ -7,22 +7,26 @@ from durabbit.client.client import Client
 from durabbit.client.description import RunInfo
 from durabbit.client.process import Process
 from durabbit.client.run import Run
+from durabbit.client.schedules import Schedule, ScheduleInfo
 from durabbit.client.snapshots import Snapshot
 from durabbit.definitions.activity import Activity
 from durabbit.definitions.handles import ChildRun, get
 from durabbit.definitions.messages import Query, Signal, Update
 from durabbit.definitions.retries import RetryAfter
 from durabbit.definitions.workflow import Workflow
+from durabbit.diagnostics.findings import Finding
 from durabbit.errors import (
     ActivityFailed,
     AlreadyStarted,
     AttemptTimeout,
+    BatchFailed,
     CommandRefused,
     ConfigurationError,
     Error,
     HandlerFailed,
     HeartbeatTimeout,
     InvalidPayload,
+    InvalidSchedule,
     NondeterminismError,
     NotFound,
     PayloadTooLarge,
@@ -39,18 +43,31 @@ from durabbit.errors import (
     WorkflowTimedOut,
     WrongContext,
 )
+from durabbit.patterns.batches.api import batch
 from durabbit.patterns.machines.machine import Machine
 from durabbit.ports.token_sources import register_adapter
-from durabbit.runtime.api import detached, now, patched, random, until, uuid, workflow_info
+from durabbit.runtime.api import (
+    detached,
+    has_last_result,
+    last_result,
+    now,
+    patched,
+    random,
+    until,
+    uuid,
+    workflow_info,
+)
 from durabbit.telemetry.logs import logger
 from durabbit.tokens import CancellationToken
 from durabbit.values import (
     CancellationTokenHandling,
     CancelMode,
+    CatchUp,
     IfClosed,
     IfRunning,
     OnError,
     OnParentClose,
+    Overlap,
     ProcessStatus,
     Status,
 )
@@ -62,25 +79,30 @@ __all__ = [
     "AlreadyStarted",
     "App",
     "AttemptTimeout",
+    "BatchFailed",
     "CancelMode",
     "CancelScope",
     "CancellationToken",
     "CancellationTokenHandling",
+    "CatchUp",
     "ChildRun",
     "Client",
     "CommandRefused",
     "ConfigurationError",
     "Error",
+    "Finding",
     "HandlerFailed",
     "HeartbeatTimeout",
     "IfClosed",
     "IfRunning",
     "InvalidPayload",
+    "InvalidSchedule",
     "Machine",
     "NondeterminismError",
     "NotFound",
     "OnError",
     "OnParentClose",
+    "Overlap",
     "PayloadTooLarge",
     "Process",
     "ProcessExecutionError",
@@ -92,6 +114,8 @@ __all__ = [
     "RunFull",
     "RunInfo",
     "RunOpen",
+    "Schedule",
+    "ScheduleInfo",
     "Signal",
     "Snapshot",
     "Status",
@@ -107,8 +131,11 @@ __all__ = [
     "WrongContext",
     "activity_info",
     "as_token",
+    "batch",
     "detached",
     "get",
+    "has_last_result",
+    "last_result",
     "logger",
     "now",
     "patched",

@@ -22,6 +22,7 @@ from durabbit.definitions.options import (
 )
 from durabbit.definitions.workflow import Workflow
 from durabbit.errors import ConfigurationError
+from durabbit.patterns.batches.api import PART
 from durabbit.patterns.machines.machine import Machine
 from durabbit.ports import registry
 from durabbit.values import (
@@ -114,6 +115,7 @@ class App:
             if not inspect.iscoroutinefunction(function):
                 raise ConfigurationError(f"workflow {workflow.name!r} must be an `async def`")
             self._catalog.add(workflow)
+            self._catalog.add(PART)
             return workflow
 
         return declare if function is None else declare(function)
@@ -141,8 +143,7 @@ class App:
         self, name: str, *, data: object = Any, token_handling: TokenHandling | None = None, **options: Any
     ) -> Machine[Any]:
         """Declare a state machine whose processes hold data of this type. It takes a workflow's options."""
-        # IGNORE is also what an app has if it says nothing, so it leaves the choice to an app that includes
-        # it.
+        # An app that says nothing has IGNORE, so that leaves the choice to an app that includes this one.
         handling = (
             self._catalog.token_handling or None
             if token_handling is None

@@ -1,8 +1,8 @@
 """Every exception that durabbit raises."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
-from typing import Any
+from typing import Any, Self
 
 
 class Error(Exception):
@@ -15,6 +15,10 @@ class Error(Exception):
 
 class ConfigurationError(Error, ValueError):
     """A URL, an option or a definition is wrong, and trying again will not help."""
+
+
+class InvalidSchedule(ConfigurationError):
+    """A cron expression, a time zone, a schedule's option or a backfill is wrong. Nothing was stored."""
 
 
 class Unavailable(Error):
@@ -109,6 +113,29 @@ class ActivityFailed(RemoteError):
         self.attempts = attempts
 
 
+class BatchFailed(ExceptionGroup[Exception], Error):
+    """Some calls of a batch failed. The others ran to their end."""
+
+    _NAMED = 100
+
+    def __new__(cls, name: str, failures: Mapping[int, Exception], results: list[Any] | None) -> Self:
+        indexes = sorted(failures)
+        named = ", ".join(map(str, indexes[: cls._NAMED])) + (", …" if len(indexes) > cls._NAMED else "")
+        message = f"a batch of {name!r} failed at {'index' if len(indexes) == 1 else 'indexes'} {named}"
+        return super().__new__(cls, message, [failures[index] for index in indexes])
+
+    def __init__(self, name: str, failures: Mapping[int, Exception], results: list[Any] | None) -> None:
+        super().__init__(self.message, self.exceptions)
+        self.name = name
+        self.failures = dict(sorted(failures.items()))
+        """By the index of the item."""
+        self.results = results
+        """In the items' order, with each failure in its place. None with `collect=False`."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.name, self.failures, self.results)
+
+
 class HandlerFailed(RemoteError):
     """The handler of a query or an update raised an exception."""
 
@@ -162,7 +189,7 @@ class HeartbeatTimeout(Error, TimeoutError):
 
 def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence to end an error about an unknown name."""
-    by_folded = {each.casefold(): each for each in sorted(known)}
+    by_folded = {each.casefold(): each for each in sorted(known) if not each.startswith("durabbit.")}
     if close := get_close_matches(name.strip().casefold(), by_folded, n=1):
         return f"Did you mean {by_folded[close[0]]!r}?"
     return f"Known names: {', '.join(list(by_folded.values())[:20]) or 'none'}."

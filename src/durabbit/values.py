@@ -15,6 +15,21 @@ MAX_ID_BYTES = 1000
 MAX_REASON_CHARACTERS = 2000
 MAX_SECONDS = timedelta(days=365_000).total_seconds()
 _BROKER_SAFE = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.:-]{0,99}")
+_UNITS = {
+    spelling: length
+    for length, spellings in {
+        0.001: "ms msec msecs millisecond milliseconds",
+        1: "s sec secs second seconds",
+        60: "m min mins minute minutes",
+        3600: "h hr hrs hour hours",
+        86400: "d day days",
+        604800: "w week weeks",
+    }.items()
+    for spelling in spellings.split()
+}
+_NUMBER = r"\d+(?:\.\d*)?|\.\d+"
+_PART = re.compile(rf"({_NUMBER})\s*({'|'.join(_UNITS)})(?![a-z])\s*")
+_MAX_DURATION_CHARACTERS = 100
 
 
 class Status(StrEnum):
@@ -60,6 +75,24 @@ class OnParentClose(StrEnum):
     ABANDON = "abandon"
 
 
+class Overlap(StrEnum):
+    """What a schedule does about a tick while an earlier run of it is open."""
+
+    SKIP = "skip"
+    BUFFER = "buffer"
+    CONCURRENT = "concurrent"
+    CANCEL_PREVIOUS = "cancel_previous"
+    TERMINATE_PREVIOUS = "terminate_previous"
+
+
+class CatchUp(StrEnum):
+    """What a schedule does about the ticks that passed while no worker ran."""
+
+    SKIP = "skip"
+    ONE = "one"
+    ALL = "all"
+
+
 class ProcessStatus(StrEnum):
     RUNNING = "running"
     IDLE = "idle"
@@ -102,6 +135,22 @@ def seconds(value: object, what: str, *, zero: bool = False) -> float:
     if value < 0 or value > MAX_SECONDS or math.isnan(value) or (value == 0 and not zero):
         least = "zero or more" if zero else "more than zero"
         raise ConfigurationError(f"{what} must be {least} and under 1,000 years, not {value!r} seconds")
+    return float(value)
+
+
+def read_duration(typed: str) -> float:
+    """In seconds."""
+    clean = typed.strip().lower()
+    if re.fullmatch(_NUMBER, clean):
+        return float(clean)
+    if not 0 < len(clean) <= _MAX_DURATION_CHARACTERS or _PART.sub("", clean):
+        raise ConfigurationError(f"{typed!r} is not a duration. Write it like 30, 30s, 500ms or 1h30m.")
+    return sum(float(amount) * _UNITS[unit] for amount, unit in _PART.findall(clean))
+
+
+def per_second(value: object, what: str) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 1 / MAX_SECONDS < value < 1e12:
+        raise ConfigurationError(f"{what} must be a number of starts a second above zero, not {value!r}")
     return float(value)
 
 

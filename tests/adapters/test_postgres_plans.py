@@ -6,13 +6,13 @@ import pytest
 from durabbit_adapters.postgres import database
 
 from durabbit.ports.registry import store_for
-from durabbit.ports.store import Lease, Peer, Post, Requeue, Settlement, Step
+from durabbit.ports.store import Admission, Lease, Peer, Post, Requeue, Settlement, Step
 from durabbit.testing.contracts.rows import APP, FUTURE, HOME, HOUR, NEVER, PAST, WORK, new_run, new_task
 
 LATER = FUTURE + HOUR
 BATCH = 40
-FRAGMENTS = {"clock", "run", "due_by_post", "of_its_run", "is_cancelled", "is_paused", "task"}
-TABLES = ("runs", "events", "inbox", "keys", "tasks", "workers")
+FRAGMENTS = {"clock", "run", "due_by_post", "of_its_run", "is_cancelled", "is_paused", "is_ready", "task"}
+TABLES = ("runs", "events", "inbox", "keys", "tasks", "gates", "schedules", "workers")
 
 # Wide ids make indexes of hundreds of pages from few rows. The rows share the app, the routes and the
 # statuses of those that the calls name, and a sweep to the end of time finds them due.
@@ -30,6 +30,7 @@ INSERT INTO durabbit.keys SELECT run_id, 'k' FROM durabbit.runs WHERE length(id)
 INSERT INTO durabbit.tasks (id, run_id, route, body, fence, holder, due, expires, errand)
 SELECT run_id, run_id, '{WORK}', '', 1, 'ada', {LATER}, {LATER}, false
 FROM durabbit.runs WHERE length(id) = 480;
+INSERT INTO durabbit.schedules SELECT app, id, 1, '', {LATER} FROM durabbit.runs WHERE length(id) = 480;
 """
 
 TOUCHED = """
@@ -102,6 +103,14 @@ async def make_every_call(store, prefix, count):
     )
     await store.expire_tasks(APP)
     await store.tasks(first)
+    await store.events(first, 0, count)
+    await store.lines({WORK: "gate"})
+    await store.admit(Admission(WORK, 0, prefix, lost=count), "ada", HOUR)
+    await store.save_schedule(APP, first, 0, b"", PAST, [])
+    await store.save_schedule(APP, first, (await store.schedule(APP, first)).version, b"", PAST, [])
+    await store.schedules(APP, "", count)
+    await store.due_schedules(APP, NEVER, count)
+    await store.delete_schedule(APP, first)
     await step(1, 1, lambda id: {"takes": 2, "put_back": [b"again"], "replies": [("k", b"yes")]})
     await step(1, 2, lambda id: {"events": [b"1"], "restart": (1, "order", HOME), "cancel_tasks": [id + "a"]})
     await step(2, 2, lambda id: {"ended": [Lease(id + "b", 1)], "status": "stalled", "stall": "why"})
@@ -139,7 +148,7 @@ async def test_statements_planned_on_small_tables_touch_only_the_rows_named(mete
     await make_every_call(store, "plan", 1)
     await meter.execute(CROWD)
     one, many = [await cost(store, meter, count) for count in (1, BATCH)]
-    assert one.keys() == database._STATEMENTS.keys() - FRAGMENTS
+    assert one.keys() == database._STATEMENTS.keys() - FRAGMENTS - {"backlog"}  # That one counts every task.
     scanning = [name for name, (pages, rows) in one.items() if pages > 150 or rows > 80]
     assert not scanning, str(one)
     quadratic = [name for name in many if many[name][1] > 2 * BATCH * (one[name][1] + 1)]

@@ -6,6 +6,7 @@ import pytest
 
 import durabbit
 from durabbit.history import events as ev
+from durabbit.patterns.batches.api import PART
 
 
 @pytest.fixture
@@ -92,7 +93,7 @@ def test_include_takes_in_definitions_once_by_however_many_ways(app):
     orders.include(billing)
     app.include(billing)
     app.include(orders)
-    assert app._catalog.definitions == [activity, workflow]
+    assert app._catalog.definitions == [activity, workflow, PART]
 
 
 @pytest.mark.parametrize("kind", ["activity", "workflow"])

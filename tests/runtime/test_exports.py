@@ -5,13 +5,14 @@ import inspect
 import durabbit
 
 EXPORTS = """
-    Activity ActivityFailed AlreadyStarted App AttemptTimeout CancelMode CancelScope CancellationToken
-    CancellationTokenHandling ChildRun Client CommandRefused ConfigurationError Error HandlerFailed
-    HeartbeatTimeout IfClosed IfRunning InvalidPayload Machine NondeterminismError NotFound OnError
-    OnParentClose PayloadTooLarge Process ProcessExecutionError ProcessStatus Query RetryAfter Run RunClosed
-    RunFull RunInfo RunOpen Signal Snapshot Status Unavailable Update UpdateRejected WorkerLost Workflow
-    WorkflowCancelled WorkflowFailed WorkflowTerminated WorkflowTimedOut WrongContext activity_info as_token
-    detached get logger now patched random register_adapter testing until uuid workflow_info
+    Activity ActivityFailed AlreadyStarted App AttemptTimeout BatchFailed CancelMode CancelScope
+    CancellationToken CancellationTokenHandling CatchUp ChildRun Client CommandRefused ConfigurationError
+    Error Finding HandlerFailed HeartbeatTimeout IfClosed IfRunning InvalidPayload InvalidSchedule Machine
+    NondeterminismError NotFound OnError OnParentClose Overlap PayloadTooLarge Process ProcessExecutionError
+    ProcessStatus Query RetryAfter Run RunClosed RunFull RunInfo RunOpen Schedule ScheduleInfo Signal
+    Snapshot Status Unavailable Update UpdateRejected WorkerLost Workflow WorkflowCancelled WorkflowFailed
+    WorkflowTerminated WorkflowTimedOut WrongContext activity_info as_token batch detached get
+    has_last_result last_result logger now patched random register_adapter testing until uuid workflow_info
 """
 
 

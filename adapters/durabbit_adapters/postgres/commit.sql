@@ -55,11 +55,11 @@ WITH step AS (
     DELETE FROM durabbit.tasks
     WHERE id = ANY(ARRAY(SELECT id FROM lease WHERE run_id = ANY(ARRAY(SELECT run_id FROM won))))
 ), owed AS (
-    INSERT INTO durabbit.tasks (run_id, id, route, body, due, holder, cancelled, exposed, errand, expires, fence)
+    INSERT INTO durabbit.tasks (run_id, id, route, body, due, holder, cancelled, exposed, errand, expires, gate, fence)
     SELECT *, (holder IS NOT NULL)::int FROM unnest(
         $23::text[], $24::text[], $25::text[], $26::bytea[], $27::float8[],
-        $28::text[], $29::bool[], $30::bool[], $31::bool[], $32::float8[]
-    ) AS t(run_id, id, route, body, due, holder, cancelled, exposed, errand, expires)
+        $28::text[], $29::bool[], $30::bool[], $31::bool[], $32::float8[], $33::text[]
+    ) AS t(run_id, id, route, body, due, holder, cancelled, exposed, errand, expires, gate)
     WHERE run_id = ANY(ARRAY(SELECT run_id FROM won))
 ), taken AS (
     DELETE FROM durabbit.inbox WHERE ctid = ANY(ARRAY(
@@ -70,12 +70,12 @@ WITH step AS (
     ))
 ), put_back AS (
     INSERT INTO durabbit.inbox
-    SELECT * FROM unnest($33::text[], $34::int8[], $35::bytea[]) AS p(run_id, n, body)
+    SELECT * FROM unnest($34::text[], $35::int8[], $36::bytea[]) AS p(run_id, n, body)
     WHERE run_id = ANY(ARRAY(SELECT run_id FROM won))
     ON CONFLICT (run_id, n) DO UPDATE SET body = excluded.body
 ), answered AS (
     INSERT INTO durabbit.keys (run_id, key, reply)
-    SELECT * FROM unnest($36::text[], $37::text[], $38::bytea[]) AS a(run_id, key, reply)
+    SELECT * FROM unnest($37::text[], $38::text[], $39::bytea[]) AS a(run_id, key, reply)
     WHERE run_id = ANY(ARRAY(SELECT run_id FROM won))
     ON CONFLICT (run_id, key) DO UPDATE SET reply = excluded.reply
 ), doomed AS (
@@ -83,13 +83,13 @@ WITH step AS (
     FROM won, LATERAL (
         SELECT id, run_id, holder FROM durabbit.tasks
         WHERE id = ANY(ARRAY(
-            SELECT id FROM unnest($39::text[], $40::text[]) AS c(run_id, id) WHERE c.run_id = won.run_id
+            SELECT id FROM unnest($40::text[], $41::text[]) AS c(run_id, id) WHERE c.run_id = won.run_id
             UNION ALL
             SELECT id FROM durabbit.tasks WHERE won.closes AND run_id = won.run_id AND id <> ALL($18)
         )) AND NOT errand
         FOR UPDATE
     ) t
-    WHERE (won.closes OR won.run_id = ANY($39)) AND t.id <> ALL($18)
+    WHERE (won.closes OR won.run_id = ANY($40)) AND t.id <> ALL($18)
 ), dropped AS (
     DELETE FROM durabbit.tasks WHERE id = ANY(ARRAY(SELECT id FROM doomed WHERE drops))
 ), cancelled AS (

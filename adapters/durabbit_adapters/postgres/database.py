@@ -13,7 +13,7 @@ from durabbit_adapters import sql
 from durabbit_adapters.postgres import schema
 from durabbit_adapters.postgres.address import Address
 
-_STATEMENTS = sql.statements(schema.PACKAGE, "runs.sql", "commit.sql", "tasks.sql")
+_STATEMENTS = sql.statements(schema.PACKAGE, "runs.sql", "commit.sql", "tasks.sql", "schedules.sql")
 _SHARING = sql.statements(schema.PACKAGE, "sharing.sql")
 _STATEMENT_SECONDS = 60
 _CACHED_STATEMENTS = 100

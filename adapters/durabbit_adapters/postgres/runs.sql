@@ -74,6 +74,9 @@ FROM unnest($1::text[], $2::int8[]) WITH ORDINALITY AS wanted(run_id, position, 
 ) part
 ORDER BY wanted.n, part.kind, part.position;
 
+-- name: events
+SELECT body FROM durabbit.events WHERE run_id = $1 AND seq >= $2 ORDER BY seq LIMIT $3;
+
 -- name: due_by_post
 CASE WHEN r.holder IS NULL AND r.stall IS NULL THEN least(r.due, post.due) ELSE r.due END
 

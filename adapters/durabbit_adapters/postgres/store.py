@@ -1,13 +1,18 @@
 """Turns each call of the store's port into one statement, whose arguments are arrays of columns."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
+
+from msgspec.structs import astuple
 
 from durabbit.ports.inspection import StoreReport
 from durabbit.ports.store import (
+    Admission,
+    Backlog,
     Changed,
     Due,
     Lease,
+    Line,
     Loaded,
     NewRun,
     NewTask,
@@ -17,6 +22,7 @@ from durabbit.ports.store import (
     Run,
     Settlement,
     Step,
+    StoredSchedule,
     Task,
 )
 from durabbit.values import Status
@@ -49,12 +55,7 @@ class PostgresStore:
         return float((await self._fetch("now"))[0][0])
 
     async def start(self, runs: Sequence[NewRun]) -> list[bool]:
-        events = [(run.run_id, *event) for run in runs for event in enumerate(run.events)]
-        posts = [(run.run_id, n, *post) for run in runs for n, post in enumerate(run.inbox, 1)]
-        rows = await self._fetch(
-            "start", *_columns(13, [*map(_run_row, runs)]), *_columns(3, events), *_columns(4, posts)
-        )
-        made = {row[0] for row in rows}
+        made = {row[0] for row in await self._fetch("start", *_start_columns(runs))}
         return [run.run_id in made for run in runs]
 
     async def find(self, app: str, id: str, run_id: str | None = None) -> Run | None:
@@ -83,6 +84,9 @@ class PostgresStore:
             else:
                 (found[n].events if kind == 1 else found[n].inbox).append(body)
         return [found.get(n + 1) for n in range(len(wanted))]
+
+    async def events(self, run_id: str, start: int, limit: int) -> list[bytes]:
+        return [row[0] for row in await self._fetch("events", run_id, start, limit)]
 
     async def tasks(self, run_id: str) -> list[Task]:
         return [Task(*row) for row in await self._fetch("tasks", run_id)]
@@ -145,7 +149,7 @@ class PostgresStore:
             *_columns(16, [*map(_step_row, steps)]),
             *_columns(3, [(s.run_id, lease.task_id, lease.fence) for s in steps for lease in s.ended]),
             *_columns(3, [(s.run_id, *event) for s in steps for event in enumerate(s.events, s.seq)]),
-            *_columns(10, [_task_row(s.run_id, task) for s in steps for task in s.new_tasks]),
+            *_columns(11, [_task_row(s.run_id, task) for s in steps for task in s.new_tasks]),
             *_columns(
                 3, [(s.run_id, *entry) for s in steps for entry in enumerate(s.put_back, s.taken_after + 1)]
             ),
@@ -171,6 +175,15 @@ class PostgresStore:
     ) -> list[Task]:
         return [Task(*row) for row in await self._fetch("claim_tasks", task_ids, routes, holder, lease)]
 
+    async def lines(self, gates: Mapping[str, str | None]) -> list[Line]:
+        return [Line(*row) for row in await self._fetch("lines", [*gates], [*gates.values()])]
+
+    async def admit(self, admission: Admission, holder: str, lease: float) -> list[Task]:
+        return [Task(*row) for row in await self._fetch("admit", *astuple(admission), holder, lease)]
+
+    async def backlog(self, app: str) -> list[Backlog]:
+        return [Backlog(*row) for row in await self._fetch("backlog", app)]
+
     async def renew(self, leases: Sequence[Lease], lease: float) -> list[Renewal]:
         rows = [(each.task_id, each.fence, each.heartbeat) for each in leases]
         return [Renewal(*row) for row in await self._fetch("renew", *_columns(3, rows), lease)]
@@ -188,11 +201,42 @@ class PostgresStore:
         expiry: float | None = (await self._fetch("expire_tasks", app))[0][0]
         return expiry
 
+    async def schedule(self, app: str, id: str) -> StoredSchedule | None:
+        return next((StoredSchedule(*row) for row in await self._fetch("schedule", app, id)), None)
+
+    async def schedules(self, app: str, after: str, limit: int) -> list[StoredSchedule]:
+        return [StoredSchedule(*row) for row in await self._fetch("schedules", app, after, limit)]
+
+    async def save_schedule(
+        self, app: str, id: str, version: int, body: bytes, due: float | None, runs: Sequence[NewRun]
+    ) -> bool:
+        if not version:
+            return bool(await self._fetch("add_schedule", app, id, body, due))
+
+        async def save(fetch: Fetch) -> bool:
+            if (saved := await fetch("save_schedule", app, id, body, due, version)) and runs:
+                await fetch("start", *_start_columns(runs))
+            return bool(saved)
+
+        return await (self._database.transact(save) if runs else save(self._fetch))
+
+    async def delete_schedule(self, app: str, id: str) -> None:
+        await self._fetch("delete_schedule", app, id)
+
+    async def due_schedules(self, app: str, horizon: float, limit: int) -> list[Due]:
+        return [Due(*row) for row in await self._fetch("due_schedules", app, horizon, limit)]
+
     async def register(self, app: str, peer: Peer, lease: float) -> None:
         await self._fetch("register", peer.address, app, peer.info, lease)
 
     async def workers(self, app: str) -> list[Peer]:
         return [Peer(*row) for row in await self._fetch("workers", app)]
+
+
+def _start_columns(runs: Sequence[NewRun]) -> list[tuple[Any, ...]]:
+    events = [(run.run_id, *event) for run in runs for event in enumerate(run.events)]
+    posts = [(run.run_id, n, *post) for run in runs for n, post in enumerate(run.inbox, 1)]
+    return [*_columns(13, [*map(_run_row, runs)]), *_columns(3, events), *_columns(4, posts)]
 
 
 def _run_row(run: NewRun) -> tuple[Any, ...]:
@@ -214,7 +258,7 @@ def _step_row(step: Step) -> tuple[Any, ...]:
 def _task_row(run_id: str, task: NewTask) -> tuple[Any, ...]:
     return (
         *(run_id, task.id, task.route, task.body, task.due),
-        *(task.holder, task.cancelled, task.exposed, task.errand, task.expires),
+        *(task.holder, task.cancelled, task.exposed, task.errand, task.expires, task.gate),
     )
 
 

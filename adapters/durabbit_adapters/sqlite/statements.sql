@@ -34,7 +34,7 @@ WHERE status = :status AND app = :app AND run_id < coalesce(:before, '~') AND wo
 ORDER BY run_id DESC LIMIT :limit;
 
 -- name: events
-SELECT body FROM durabbit_events WHERE run_id = :run_id AND seq >= :seq ORDER BY seq;
+SELECT body FROM durabbit_events WHERE run_id = :run_id AND seq >= :seq ORDER BY seq LIMIT :limit;
 
 -- name: inbox
 SELECT body FROM durabbit_inbox WHERE run_id = :run_id ORDER BY n;
@@ -170,8 +170,10 @@ id, run_id, route, body, fence, holder, due, expires, progress, heartbeat,
 SELECT {task} FROM durabbit_tasks WHERE run_id = :run_id ORDER BY length(id), id;
 
 -- name: add_task
-INSERT INTO durabbit_tasks (id, run_id, route, body, fence, holder, due, expires, cancelled, exposed, errand)
-VALUES (:id, :run_id, :route, :body, :holder IS NOT NULL, :holder, :due, :expires, :cancelled, :exposed, :errand);
+INSERT INTO durabbit_tasks (id, run_id, route, body, fence, holder, due, expires, cancelled, exposed, errand, gate)
+VALUES (
+    :id, :run_id, :route, :body, :holder IS NOT NULL, :holder, :due, :expires, :cancelled, :exposed, :errand, :gate
+);
 
 -- name: is_latest
 SELECT errand FROM durabbit_tasks WHERE id = :task_id AND fence = :fence AND holder IS NOT NULL;
@@ -200,6 +202,28 @@ WHERE id = :task_id AND (fence = 0 OR due <= :now) AND NOT {is_paused};
 UPDATE durabbit_tasks SET holder = :holder, due = :now + :lease, fence = fence + 1 WHERE id = :task_id
 RETURNING {task};
 
+-- name: ready_tasks
+SELECT id, body FROM durabbit_tasks
+WHERE route = :route AND holder IS NULL AND (fence = 0 OR due <= :now) AND NOT {is_paused} ORDER BY due LIMIT :count;
+
+-- name: past_gate
+-- Each with whether it is lost.
+SELECT id, route = :route AND due <= :now AND NOT {is_paused} FROM durabbit_tasks
+WHERE gate = :gate AND holder IS NOT NULL;
+
+-- name: gate
+SELECT version, next_start FROM durabbit_gates WHERE name = :gate;
+
+-- name: turn_gate
+INSERT INTO durabbit_gates VALUES (:gate, :version + 1, :next_start)
+ON CONFLICT DO UPDATE SET version = :version + 1, next_start = :next_start WHERE version = :version
+RETURNING 1;
+
+-- name: backlog
+-- The routes of an app begin with its name and a slash, after which comes the zero.
+SELECT route, count(*) - count(holder), count(holder) FROM durabbit_tasks
+WHERE route > :app || '/' AND route < :app || '0' GROUP BY route ORDER BY route;
+
 -- name: renew
 UPDATE durabbit_tasks SET due = :now + :lease, heartbeat = coalesce(:heartbeat, heartbeat)
 WHERE id = :task_id AND fence = :fence AND holder IS NOT NULL
@@ -227,6 +251,26 @@ WHERE expires <= :now AND (holder IS NULL OR due <= :now)
 
 -- name: next_expiry
 SELECT min(expires) FROM durabbit_tasks WHERE expires > :now;
+
+-- name: schedule
+SELECT id, version, body, :now FROM durabbit_schedules WHERE app = :app AND id = :id;
+
+-- name: schedules
+SELECT id, version, body, :now FROM durabbit_schedules WHERE app = :app AND id > :after ORDER BY id LIMIT :limit;
+
+-- name: add_schedule
+-- The first version is random, so that it differs from those of a deleted schedule with this id.
+INSERT OR IGNORE INTO durabbit_schedules VALUES (:app, :id, abs(random() >> 2) + 1, :body, :due) RETURNING 1;
+
+-- name: save_schedule
+UPDATE durabbit_schedules SET version = version + 1, body = :body, due = :due
+WHERE app = :app AND id = :id AND version = :version RETURNING 1;
+
+-- name: delete_schedule
+DELETE FROM durabbit_schedules WHERE app = :app AND id = :id;
+
+-- name: due_schedules
+SELECT id, app, due FROM durabbit_schedules WHERE app = :app AND due <= :horizon ORDER BY due LIMIT :limit;
 
 -- name: register
 INSERT OR REPLACE INTO durabbit_workers VALUES (:address, :app, :info, :now + :lease);

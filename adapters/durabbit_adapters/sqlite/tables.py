@@ -5,15 +5,18 @@ import heapq
 import json
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from msgspec.structs import asdict
 
 from durabbit.ports.store import (
+    Admission,
+    Backlog,
     Changed,
     Due,
     Lease,
+    Line,
     Loaded,
     NewRun,
     NewTask,
@@ -23,6 +26,7 @@ from durabbit.ports.store import (
     Run,
     Settlement,
     Step,
+    StoredSchedule,
     Task,
 )
 from durabbit.values import Status
@@ -124,9 +128,14 @@ class Tables(ABC):
         if not (rows := self._query("find", run_id=run_id, app=None, id=None)):
             return None
         run = sql.run_of(rows[0])
-        events = self._query("events", run_id=run_id, seq=0 if position < 0 else max(position, run.base))
+        first = 0 if position < 0 else max(position, run.base)
+        events = self._query("events", run_id=run_id, seq=first, limit=-1)
         inbox = self._query("inbox", run_id=run_id)
         return Loaded(run, [row[0] for row in events], [row[0] for row in inbox], self._database.now)
+
+    @reads
+    def events(self, run_id: str, start: int, limit: int) -> list[bytes]:
+        return [row[0] for row in self._query("events", run_id=run_id, seq=start, limit=limit)]
 
     @reads
     def tasks(self, run_id: str) -> list[Task]:
@@ -280,11 +289,44 @@ class Tables(ABC):
         self, task_ids: Sequence[str], routes: Sequence[str], holder: str, lease: float
     ) -> list[Task]:
         return [
-            _task_of(self._query("claim_task", task_id=task_id, holder=holder, lease=lease)[0], bool(lost))
+            self._claim(task_id, holder, lease, bool(lost))
             for task_id in task_ids
             for route, lost in self._query("claimable", task_id=task_id)
             if route in routes
         ]
+
+    def _claim(self, task_id: str, holder: str, lease: float, lost: bool) -> Task:
+        return _task_of(self._query("claim_task", task_id=task_id, holder=holder, lease=lease)[0], lost)
+
+    @reads
+    def lines(self, gates: Mapping[str, str | None]) -> list[Line]:
+        return [line for route, gate in gates.items() if (line := self._line(route, gate))]
+
+    def _line(self, route: str, gate: str | None) -> Line | None:
+        head = next((body for _, body in self._query("ready_tasks", route=route, count=1)), None)
+        lost = [is_lost for _, is_lost in self._query("past_gate", route=route, gate=gate)] if gate else []
+        if head is None and not any(lost):
+            return None
+        [(version, next_start)] = self._query("gate", gate=gate) or [(0, None)]
+        return Line(route, head, len(lost), sum(lost), version, next_start, self._database.now)
+
+    @writes
+    def admit(self, admission: Admission, holder: str, lease: float) -> list[Task]:
+        values = asdict(admission)
+        if admission.gate and not self._query("turn_gate", **values):
+            return []
+        lost = [task_id for task_id, is_lost in self._query("past_gate", **values) if is_lost]
+        return [
+            *(self._claim(task_id, holder, lease, True) for task_id in lost[: admission.lost]),
+            *(
+                self._claim(task_id, holder, lease, False)
+                for task_id, _ in self._query("ready_tasks", **values)
+            ),
+        ]
+
+    @reads
+    def backlog(self, app: str) -> list[Backlog]:
+        return [Backlog(*row) for row in self._query("backlog", app=app)]
 
     @writes
     def renew(self, leases: Sequence[Lease], lease: float) -> list[Renewal]:
@@ -314,6 +356,34 @@ class Tables(ABC):
         self._query("expire_tasks", app=app)
         expiry: float | None = self._query("next_expiry")[0][0]
         return expiry
+
+    # Schedules
+
+    @reads
+    def schedule(self, app: str, id: str) -> StoredSchedule | None:
+        return next((StoredSchedule(*row) for row in self._query("schedule", app=app, id=id)), None)
+
+    @reads
+    def schedules(self, app: str, after: str, limit: int) -> list[StoredSchedule]:
+        return [StoredSchedule(*row) for row in self._query("schedules", app=app, after=after, limit=limit)]
+
+    @writes
+    def save_schedule(
+        self, app: str, id: str, version: int, body: bytes, due: float | None, runs: Sequence[NewRun]
+    ) -> bool:
+        statement = "save_schedule" if version else "add_schedule"
+        saved = self._query(statement, app=app, id=id, version=version, body=body, due=due)
+        for run in runs if saved and version else ():
+            self._start(run)
+        return bool(saved)
+
+    @writes
+    def delete_schedule(self, app: str, id: str) -> None:
+        self._query("delete_schedule", app=app, id=id)
+
+    @reads
+    def due_schedules(self, app: str, horizon: float, limit: int) -> list[Due]:
+        return [Due(*row) for row in self._query("due_schedules", app=app, horizon=horizon, limit=limit)]
 
     # Workers
 

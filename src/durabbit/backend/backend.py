@@ -29,6 +29,8 @@ _MAX_OUTCOME_IN_MESSAGE = 4096
 class LocalWorker(Protocol):
     """A worker on the same backend, which needs no message to hear of a run."""
 
+    step_lease: float
+
     def serves(self, route: str) -> bool: ...
 
     def adopt(self, new: NewRun, started: ev.RunStarted) -> None:

@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 from collections.abc import Awaitable, Callable
 
-from durabbit.backend import launching, steering, tickets
+from durabbit.backend import launching, scheduling, steering, tickets
 from durabbit.backend.backend import Backend
 from durabbit.backend.tickets import Choice, Ticket, WindUp
 from durabbit.errors import AlreadyStarted, NotFound, RunClosed
@@ -75,6 +75,9 @@ class Family:
         if outcome is not None:
             for follower in relatives.followers:
                 await self._report(follower, outcome)
+            if relatives.schedule:
+                with contextlib.suppress(NotFound):
+                    await scheduling.change(self._backend, relatives.schedule)
         tasks = await self._backend.store.tasks(self._run_id) if relatives.children else []
         starting = {task.id: task for task in tasks}
         for child in relatives.children.values():

@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 
+from msgspec import structs
 from opentelemetry.trace import SpanKind
 
 from durabbit.backend import routes, steering
@@ -17,8 +18,6 @@ from durabbit.ports.store import NewRun, Run
 from durabbit.telemetry import names, spans
 from durabbit.values import IfClosed, Status
 
-STEP_LEASE = 10.0
-
 
 def new_run_id(at: datetime, unique: str | None = None) -> str:
     """Sorts by time, which keeps indexes compact and lists in order."""
@@ -26,7 +25,7 @@ def new_run_id(at: datetime, unique: str | None = None) -> str:
 
 
 def first_event(id: str, run_id: str, workflow: str, launch: ev.Launch, now: datetime) -> ev.RunStarted:
-    return ev.RunStarted(
+    started = ev.RunStarted(
         at=now,
         format=ev.FORMAT,
         id=id,
@@ -39,6 +38,26 @@ def first_event(id: str, run_id: str, workflow: str, launch: ev.Launch, now: dat
         timeout=launch.timeout,
         on_error=launch.on_error,
         retry=launch.retry,
+    )
+    if launch.cron:
+        started.not_before = tick = launch.cron.next(started.not_before or now)
+        started.cron = ev.Cron(launch.cron, workflow, structs.replace(launch, delay=None))
+        started.firing = ev.Firing(tick)
+    return started
+
+
+def new_run(backend: Backend, started: ev.RunStarted, labels: dict[str, str], generation: int) -> NewRun:
+    return NewRun(
+        run_id=started.run_id,
+        app=backend.app,
+        id=started.id,
+        generation=generation,
+        workflow=started.workflow,
+        route=routes.route(backend.app, started.queue, routes.RUNS, started.workflow),
+        events=[ev.encode(started)],
+        due=backend.after_grace(),
+        room=limits.MAX_UNRECEIVED_SIGNALS,
+        labels=labels,
     )
 
 
@@ -119,28 +138,16 @@ def _joins(taken: Run, launch: ev.Launch) -> bool:
 
 async def _insert(backend: Backend, wish: Start, generation: int) -> bool:
     started = wish.started
-    route = routes.route(backend.app, started.queue, routes.RUNS, started.workflow)
-    new = NewRun(
-        run_id=started.run_id,
-        app=backend.app,
-        id=started.id,
-        generation=generation,
-        workflow=started.workflow,
-        route=route,
-        events=[ev.encode(started)],
-        due=backend.after_grace(),
-        room=limits.MAX_UNRECEIVED_SIGNALS,
-        labels=wish.launch.labels,
-        inbox=[(ev.encode(wish.signal), wish.signal_key)] if wish.signal else [],
-        watcher=backend.address if wish.watch else None,
-    )
+    new = new_run(backend, started, wish.launch.labels, generation)
+    new.inbox = [(ev.encode(wish.signal), wish.signal_key)] if wish.signal else []
+    new.watcher = backend.address if wish.watch else None
     worker = backend.worker
-    if worker and worker.serves(route) and not (new.inbox or started.replaces):
-        new.holder, new.due = backend.address, backend.clock.now() + STEP_LEASE
+    if worker and worker.serves(new.route) and not (new.inbox or started.replaces):
+        new.holder, new.due = backend.address, backend.clock.now() + worker.step_lease
     if not await backend.start(new):
         return False
     if worker and new.holder:
         worker.adopt(new, started)
     else:
-        backend.wake(new.run_id, route, started.trace)
+        backend.wake(new.run_id, new.route, started.trace)
     return True

@@ -1,7 +1,6 @@
 """Takes a closed run up again from an earlier point, as a new run under its id."""
 
 from collections.abc import Iterator, Sequence
-from datetime import datetime
 
 from msgspec import structs
 
@@ -39,7 +38,7 @@ async def reset(backend: Backend, run: Run, to: int | str | None, reason: str | 
         generation=latest.generation + 1,
         workflow=run.workflow,
         route=run.route,
-        events=[ev.encode(event) for event in (_with_fresh_timeout(kept[0], now), *kept[1:])],
+        events=[ev.encode(event) for event in (structs.replace(kept[0], timeout_from=now), *kept[1:])],
         due=backend.after_grace(),
         room=limits.MAX_UNRECEIVED_SIGNALS,
         labels=run.labels,
@@ -109,11 +108,3 @@ def _is_message(event: ev.Event) -> bool:
 
 def _unseen(event: ev.Event) -> ev.Event:
     return structs.replace(event, seen=None)
-
-
-def _with_fresh_timeout(started: ev.Event, now: datetime) -> ev.Event:
-    assert isinstance(started, ev.RunStarted)
-    if started.timeout is None:
-        return started
-    elapsed = (now - (started.not_before or started.at)).total_seconds()
-    return structs.replace(started, timeout=started.timeout + max(elapsed, 0))

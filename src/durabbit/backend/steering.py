@@ -3,9 +3,10 @@
 import msgspec
 from msgspec import Raw
 
-from durabbit.backend import tickets
+from durabbit.backend import routes, tickets
 from durabbit.backend.backend import Backend
 from durabbit.backend.messages import Tell, Work
+from durabbit.backend.routes import Route
 from durabbit.errors import NotFound, RunClosed, RunFull
 from durabbit.history import events as ev
 from durabbit.history import limits
@@ -150,6 +151,6 @@ async def _set_paused(backend: Backend, run: Run, paused: bool) -> bool:
     if changed and not paused:
         backend.wake(run.run_id, run.route)
         for task in await backend.store.tasks(run.run_id):
-            if task.holder is None:
+            if task.holder is None and Route.parse(task.route).kind != routes.DEFERRED:
                 backend.outbox.publish(Work(task.id, task.route))
     return changed

@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from durabbit.errors import ConfigurationError
 from durabbit.history import events as ev
+from durabbit.history.chunks import ItemEnd
 from durabbit.history.relatives import Relatives
 
 VERSION = 1
@@ -42,11 +43,20 @@ class Ticket(Struct, kw_only=True, omit_defaults=True):
         return occasion.token if (occasion := self.occasion) else None
 
 
+class ItemProgress(Struct, omit_defaults=True):
+    end: ItemEnd | None = None
+    retry: ev.RetryState = ev.RetryState()
+    retry_at: float = 0.0
+    heartbeat: bytes | None = None
+
+
 class Progress(Struct, omit_defaults=True):
     """How far a task's attempts have come."""
 
     retry: ev.RetryState = ev.RetryState()
     last_error: str | None = None
+    items: list[ItemProgress] = []
+    """For a chunk."""
 
 
 class Choice(Struct, omit_defaults=True):
@@ -61,6 +71,11 @@ class WorkerInfo(Struct):
     host: str
     pid: int
     routes: list[str]
+    started: float
+    seen: float
+    slots: int
+    busy: int
+    version: str
 
 
 _decode_ticket = msgspec.json.Decoder(Ticket).decode

@@ -4,22 +4,23 @@ import uuid
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, ParamSpec, TypeVar, overload
+from typing import Any, ParamSpec, TypeVar, Unpack, overload
 
 from msgspec import Raw
 
 from durabbit.backend import launching, routes, steering
 from durabbit.backend.backend import Backend
-from durabbit.client import description
+from durabbit.client import description, fleet, schedules
 from durabbit.client.description import RunInfo
 from durabbit.client.pass_tokens import LinkedToken
 from durabbit.client.process import Process
 from durabbit.client.run import Run
+from durabbit.client.schedules import Schedule, ScheduleInfo, ScheduleOptions, Target
 from durabbit.client.waiting import Waiting
 from durabbit.definitions import options
 from durabbit.definitions.catalog import Catalog
 from durabbit.definitions.options import WorkflowSettings
-from durabbit.definitions.workflow import Workflow
+from durabbit.definitions.workflow import BoundWorkflow, Workflow
 from durabbit.errors import ConfigurationError, NotFound, suggest
 from durabbit.history import events as ev
 from durabbit.history.payloads import Codec
@@ -106,6 +107,24 @@ class Client:
         queue = queues[0] if queues and options.DEFAULT_QUEUE not in queues else options.DEFAULT_QUEUE
         return Workflow(_known_by_name, WorkflowSettings(name=name, queue=queue))
 
+    async def schedule(self, id: str, workflow: Target, /, **options: Unpack[ScheduleOptions]) -> Schedule:
+        """Make a schedule, or bring it in line with this declaration. A pause stays."""
+        schedule = self.get_schedule(id)
+        await schedule._declare(workflow, options)
+        return schedule
+
+    def get_schedule(self, id: str) -> Schedule:
+        """A handle, with no I/O."""
+        return Schedule(self._backend, identifier(id, "a schedule's id"), self._launch_of)
+
+    def schedules(self) -> AsyncIterator[ScheduleInfo]:
+        """The app's schedules, in the order of their ids."""
+        return schedules.listed(self._backend)
+
+    async def workers(self) -> list[fleet.WorkerInfo]:
+        """The app's live workers. One that was killed is listed until its lease ends."""
+        return await fleet.workers(self._backend)
+
     async def list(
         self,
         *,
@@ -135,6 +154,12 @@ class Client:
                 "Pass the workflow and then its arguments: client.start(workflow, *args)."
             )
         return workflow
+
+    async def _launch_of(self, target: Target) -> tuple[str, ev.Launch, str | None]:
+        bound = target if isinstance(target, BoundWorkflow) else (await self._resolve(target)).bind()
+        workflow = bound.workflow
+        launch = workflow._launch(bound.args, bound.kwargs, self._catalog.max_payload)
+        return workflow.name, launch, workflow._settings.id
 
     def _wish(
         self, workflow: Workflow[..., Any], args: Sequence[object], kwargs: Mapping[str, object]

@@ -65,13 +65,19 @@ def summary(run: Run) -> RunInfo:
 async def describe(backend: Backend, run: Run) -> RunInfo:
     if run.outcome is not None:
         return summary(run)
-    tasks, served = await backend.store.tasks(run.run_id), await backend.served_routes()
-    unserved = {run.route, *(task.route for task in tasks if task.holder is None)} - served
-    return replace(
-        summary(run),
-        activities=[pending for task in tasks if (pending := _pending(task))],
-        notes=[_no_worker(Route.parse(route)) for route in sorted(unserved)],
-    )
+    tasks = await backend.store.tasks(run.run_id)
+    notes = [_no_worker(route) for route in await unserved(backend, run, tasks)]
+    return replace(summary(run), activities=pending_activities(tasks), notes=notes)
+
+
+async def unserved(backend: Backend, run: Run, tasks: list[Task]) -> list[Route]:
+    needed = {run.route, *(task.route for task in tasks if task.holder is None)}
+    served = map(Route.parse, await backend.served_routes())
+    return sorted({Route.parse(route).announced for route in needed}.difference(served))
+
+
+def pending_activities(tasks: list[Task]) -> list[PendingActivity]:
+    return [pending for task in tasks if (pending := _pending(task))]
 
 
 def _pending(task: Task) -> PendingActivity | None:
@@ -87,5 +93,4 @@ def _pending(task: Task) -> PendingActivity | None:
 
 
 def _no_worker(route: Route) -> str:
-    kind = "workflow" if route.kind == "runs" else "activity"
-    return f"no worker knows {kind} {route.name!r} on queue {route.queue!r}. It waits until one starts."
+    return f"no worker knows {route.noun} {route.name!r} on queue {route.queue!r}. It waits until one starts."

@@ -11,10 +11,11 @@ from msgspec import Raw
 from durabbit.backend import families, resetting, steering
 from durabbit.backend.backend import Backend
 from durabbit.backend.messages import Answer, Ask
-from durabbit.client import description
+from durabbit.client import description, diagnosis
 from durabbit.client.description import RunInfo
 from durabbit.client.waiting import POLL_SECONDS, Waiting
 from durabbit.definitions.messages import Query, Signal, Update, as_query, as_signal, as_update
+from durabbit.diagnostics.findings import Finding
 from durabbit.errors import HandlerFailed, NotFound, RunClosed, RunOpen, Unavailable
 from durabbit.history import events as ev
 from durabbit.history.outcomes import refusal_of, result_of
@@ -98,6 +99,10 @@ class Run(Generic[R]):
     async def history(self, *, earlier: bool = False) -> list[ev.Event]:
         """The events since the run last continued as new or was retried; with `earlier`, since it started."""
         return await steering.history(self._backend, await self._locate(), earlier=earlier)
+
+    async def diagnose(self) -> list[Finding]:
+        """Why the run is not moving, and the antipatterns in its history."""
+        return await diagnosis.diagnose(self._backend, await self._locate())
 
     # Steering
 

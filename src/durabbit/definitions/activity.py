@@ -1,18 +1,19 @@
 """An activity's definition, and its call."""
 
 import asyncio
-import copy
 import inspect
 import sys
 from collections.abc import Coroutine
 from typing import Any, Generic, ParamSpec, Self, TypeVar, Unpack, cast
+
+from msgspec import Raw
 
 from durabbit.definitions.definition import Definition
 from durabbit.definitions.options import ActivityOptions, ActivitySettings
 from durabbit.errors import ConfigurationError
 from durabbit.history import events as ev
 from durabbit.runtime import frames
-from durabbit.runtime.instance import running_instance
+from durabbit.runtime.instance import Instance, running_instance
 
 P = ParamSpec("P")
 R = TypeVar("R", covariant=True)
@@ -22,7 +23,6 @@ class Activity(Definition[ActivitySettings], Generic[P, R]):
     """A function that does real work. Awaited in a workflow, it runs on a worker; elsewhere it just runs."""
 
     _kind = "activity"
-    _occasion: ev.Occasion | None = None
 
     def options(self, **options: Unpack[ActivityOptions]) -> Self:
         """A copy with other options."""
@@ -31,11 +31,6 @@ class Activity(Definition[ActivitySettings], Generic[P, R]):
                 f"the raises of {self.name!r} belongs on its decorator, where its worker can read it"
             )
         return self._with(options)
-
-    def _as(self, settings: ActivitySettings, occasion: ev.Occasion) -> Self:
-        changed = copy.copy(self)
-        changed._settings, changed._occasion = settings, occasion
-        return changed
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, R]:
         call = self._call(args, kwargs, frames.site_of(sys._getframe(1)))
@@ -48,15 +43,19 @@ class Activity(Definition[ActivitySettings], Generic[P, R]):
             if inspect.iscoroutinefunction(self._function):
                 return await self._function(*args, **kwargs)
             return await asyncio.to_thread(self._function, *args, **kwargs)
-        settings, signature = self._settings, self._signature
-        raw_args, raw_kwargs = signature.encode(args, kwargs, instance.program.max_payload)
-        scheduled = ev.ActivityScheduled(
+        signature = self._signature
+        scheduled = self._scheduled(instance, *signature.encode(args, kwargs, instance.program.max_payload))
+        return await instance.activities.call(scheduled, signature.result, self._settings.raises, site)
+
+    def _scheduled(self, instance: Instance, args: list[Raw], kwargs: dict[str, Raw]) -> ev.ActivityScheduled:
+        settings = self._settings
+        return ev.ActivityScheduled(
             at=instance.journal.now,
             number=0,
             name=settings.name,
             queue=settings.queue,
-            args=raw_args,
-            kwargs=raw_kwargs,
+            args=args,
+            kwargs=kwargs,
             retry=settings.stored_retry,
             timeout=settings.timeout,
             total_timeout=settings.total_timeout,
@@ -65,6 +64,6 @@ class Activity(Definition[ActivitySettings], Generic[P, R]):
             cancel=settings.cancel,
             cancel_timeout=settings.cancel_timeout,
             local=settings.local,
-            occasion=self._occasion,
+            limit=settings.limit,
+            rate=settings.rate,
         )
-        return await instance.activities.call(scheduled, signature.result, settings.raises, site)

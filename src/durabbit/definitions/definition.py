@@ -44,6 +44,9 @@ class Definition(Generic[SettingsT]):
         self._read_signature()
 
     def _with(self, changes: Mapping[str, object]) -> Self:
+        return self._under(options.overridden(self._settings, changes))
+
+    def _under(self, settings: SettingsT) -> Self:
         changed = copy.copy(self)
-        changed._settings = options.overridden(self._settings, changes)
+        changed._settings = settings
         return changed

@@ -11,6 +11,7 @@ from durabbit.definitions import retries, stored_policies
 from durabbit.definitions.retries import Policy
 from durabbit.errors import ConfigurationError, suggest
 from durabbit.history.events import StoredPolicy
+from durabbit.ticks import Calendar
 from durabbit.values import (
     CancelMode,
     Duration,
@@ -20,7 +21,9 @@ from durabbit.values import (
     OnParentClose,
     broker_name,
     choice,
+    count,
     identifier,
+    per_second,
     seconds,
 )
 
@@ -41,6 +44,8 @@ class ActivityOptions(TypedDict, total=False):
     heartbeat_timeout: Duration | None
     cancel: _Cancel
     cancel_timeout: Duration
+    limit: int | None
+    rate: float | None
     local: bool
 
 
@@ -53,6 +58,7 @@ class RunOptions(TypedDict, total=False):
     timeout: Duration | None
     retry: tenacity.BaseRetrying | None
     delay: Duration | None
+    cron: str | None
     labels: Mapping[str, str] | None
     cancel: _Cancel
     on_parent_close: OnParentClose | Literal["cancel", "terminate", "abandon"]
@@ -81,6 +87,8 @@ class ActivitySettings(_Settings):
     queue_timeout: float | None = None
     heartbeat_timeout: float | None = None
     cancel_timeout: float = 60.0
+    limit: int | None = None
+    rate: float | None = None
     local: bool = False
 
 
@@ -92,6 +100,7 @@ class WorkflowSettings(_Settings):
     if_closed: IfClosed = IfClosed.RESTART_IF_UNSUCCESSFUL
     on_error: OnError = OnError.FAIL
     delay: float | None = None
+    cron: Calendar | None = None
     labels: dict[str, str] = field(default_factory=dict)
     on_parent_close: OnParentClose = OnParentClose.CANCEL
 
@@ -161,6 +170,9 @@ _CHECKS: dict[str, _Check] = {
     "heartbeat_timeout": _optional(seconds),
     "cancel_timeout": partial(seconds, zero=True),
     "delay": _optional(partial(seconds, zero=True)),
+    "cron": _optional(lambda value, what: Calendar.of(value)),
+    "limit": _optional(count),
+    "rate": _optional(per_second),
     "local": _flag,
     "labels": labels,
     "cancel": partial(choice, CancelMode),

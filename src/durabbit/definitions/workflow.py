@@ -3,6 +3,7 @@
 import copy
 import sys
 from collections.abc import Coroutine, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, Generic, NoReturn, ParamSpec, Self, TypeVar, Unpack, cast, overload
 
 from msgspec import structs
@@ -23,6 +24,15 @@ R = TypeVar("R", covariant=True)
 T = TypeVar("T")
 
 _INHERITED = ("queue", "timeout", "retry", "on_error")
+
+
+@dataclass(frozen=True)
+class BoundWorkflow:
+    """A workflow with its arguments, for a schedule."""
+
+    workflow: "Workflow[..., Any]"
+    args: Sequence[object]
+    kwargs: Mapping[str, object]
 
 
 class Workflow(Definition[WorkflowSettings], Generic[P, R]):
@@ -48,6 +58,10 @@ class Workflow(Definition[WorkflowSettings], Generic[P, R]):
         changed._first_signal = as_signal(signal), value, None if key is None else identifier(key, "a key")
         return changed
 
+    def bind(self, *args: P.args, **kwargs: P.kwargs) -> BoundWorkflow:
+        """With the arguments that each run of a schedule gets."""
+        return BoundWorkflow(self, args, kwargs)
+
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, R]:
         """Run as a child, and wait for its result."""
         call = self._run_child(args, kwargs, frames.site_of(sys._getframe(1)))
@@ -66,6 +80,7 @@ class Workflow(Definition[WorkflowSettings], Generic[P, R]):
         launch = structs.replace(
             launch,
             delay=launch.delay if "delay" in given else None,
+            cron=None,  # A continuation belongs to the firing that it continues.
             **{option: getattr(instance.started, option) for option in kept if option not in given},
         )
         raise ContinueAsNew(ev.RunContinued(at=instance.journal.now, workflow=self.name, launch=launch))
@@ -85,6 +100,7 @@ class Workflow(Definition[WorkflowSettings], Generic[P, R]):
             on_error=settings.on_error if "on_error" in settings.overridden else None,
             timeout=settings.timeout,
             delay=settings.delay,
+            cron=settings.cron,
             retry=settings.stored_retry,
             labels=settings.labels,
         )

@@ -8,7 +8,7 @@ Fields may be added, with a default. Any other change needs a new `FORMAT`.
 """
 
 import re
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from typing import Any, ClassVar, TypeAlias
 
 import msgspec
@@ -16,6 +16,7 @@ from msgspec import Raw, Struct
 
 from durabbit.errors import ConfigurationError
 from durabbit.history.failures import Failure
+from durabbit.ticks import Calendar
 from durabbit.values import CancelMode, IfClosed, IfRunning, OnError, OnParentClose, Status
 
 FORMAT = 1
@@ -78,8 +79,37 @@ class RetryState(Struct, frozen=True, omit_defaults=True):
     idle_for: float = 0.0
 
 
+class Cron(Struct, frozen=True, omit_defaults=True):
+    """A cron series: what each firing starts, and how the series has gone."""
+
+    calendar: Calendar
+    workflow: str
+    launch: "Launch"
+    continued: int = 0
+    """How often its runs have continued as new."""
+    skipped: int = 0
+    """How many ticks have passed while a firing was open."""
+
+
+class Firing(Struct, frozen=True, omit_defaults=True):
+    """The tick that a run belongs to, and the last result before it."""
+
+    scheduled_at: datetime
+    schedule: str | None = None
+    has_result: bool = False
+    last_result: Raw = NULL
+
+
+class Burst(Struct, frozen=True):
+    count: int
+    since: datetime
+    until: datetime
+    name: str
+    """Of the last activity."""
+
+
 class RunStarted(Event, kw_only=True):
-    """The first event. Continue-as-new and a retry begin a new history with another one."""
+    """The first event. Continue-as-new, a retry and a cron firing begin a new history with another one."""
 
     format: int
     id: str
@@ -90,6 +120,8 @@ class RunStarted(Event, kw_only=True):
     kwargs: dict[str, Raw] = {}
     not_before: datetime | None = None
     timeout: float | None = None
+    timeout_from: datetime | None = None
+    """Set by a reset, which gives the run its whole timeout again."""
     on_error: OnError | None = None
     retry: StoredPolicy | None = None
     retried: RetryState | None = None
@@ -99,7 +131,16 @@ class RunStarted(Event, kw_only=True):
     continues: str | None = None
     numbered: int = 0
     """How many numbers earlier histories of this run have used."""
+    cron: Cron | None = None
+    firing: Firing | None = None
+    last_burst: Burst | None = None
+    """In the history before this one."""
     trace: Carrier | None = None
+
+    @property
+    def deadline(self) -> datetime | None:
+        since = max(filter(None, (self.at, self.not_before, self.timeout_from)))
+        return since + timedelta(seconds=self.timeout) if self.timeout else None
 
 
 class RunEntered(Input, kw_only=True):
@@ -218,6 +259,14 @@ class Occasion(Struct, frozen=True, kw_only=True, omit_defaults=True):
     error: str | None = None
 
 
+class Chunk(Struct, frozen=True, omit_defaults=True):
+    """Many calls as one task. Each takes an item, and then the task's `args`."""
+
+    items: list[Raw]
+    rate: float | None = None
+    collect: bool = True
+
+
 class ActivityScheduled(Call, kw_only=True):
     queue: str = "default"
     args: list[Raw] = []
@@ -232,7 +281,14 @@ class ActivityScheduled(Call, kw_only=True):
     cancel_timeout: float = 60.0
     local: bool = False
     detached: bool = False
+    limit: int | None = None
+    rate: float | None = None
+    chunk: Chunk | None = None
     occasion: Occasion | None = None
+
+    @property
+    def limited(self) -> bool:
+        return self.limit is not None or self.rate is not None
 
 
 class ActivityCancelRequested(Command, kw_only=True):
@@ -277,6 +333,7 @@ class Launch(Struct, frozen=True, kw_only=True, omit_defaults=True):
     on_error: OnError | None = None
     timeout: float | None = None
     delay: float | None = None
+    cron: Calendar | None = None
     retry: StoredPolicy | None = None
     labels: dict[str, str] = {}
 

@@ -1,4 +1,4 @@
-"""The runs that must hear of a run's end: those that wait for it, and its children."""
+"""Who must hear of a run's end: the runs that wait for it, its children, and its schedule."""
 
 from msgspec import Struct
 
@@ -12,10 +12,12 @@ class Relatives(Struct):
     followers: list[ev.Parent] = []
     children: dict[int, ev.ChildScheduled] = {}
     """The open children that are not to be abandoned."""
+    schedule: str | None = None
 
     def observe(self, event: ev.Event) -> None:
-        if isinstance(event, ev.RunStarted) and event.parent:
-            self.followers.append(event.parent)
+        if isinstance(event, ev.RunStarted):
+            self.followers.extend([event.parent] if event.parent else [])
+            self.schedule = event.firing.schedule if event.firing else None
         elif isinstance(event, ev.RunFollowed):
             self.followers.append(event.follower)
         elif isinstance(event, ev.ChildScheduled) and event.on_parent_close != OnParentClose.ABANDON:

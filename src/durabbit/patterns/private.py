@@ -1,16 +1,22 @@
 """All that the patterns need of the runtime beyond the public workflow API."""
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import msgspec
 from msgspec import Raw, Struct
 
+from durabbit.definitions.activity import Activity
 from durabbit.history import events as ev
 from durabbit.history.failures import Failure
+from durabbit.history.payloads import Codec
+from durabbit.runtime import frames
 from durabbit.runtime.instance import current_instance
 
 StructT = TypeVar("StructT", bound=Struct)
+
+_ENCODED: Codec[Raw] = Codec(Raw, "an activity's result")
 
 
 def mark(decide: Callable[[], StructT], decoder: "msgspec.json.Decoder[Any]") -> StructT:
@@ -51,9 +57,24 @@ def app_settings() -> Any:
 def time_left() -> float | None:
     """What remains of the run's `timeout`."""
     instance = current_instance("time_left")
-    started = instance.started
-    if started.timeout is None:
-        return None
-    return max(
-        started.timeout - (instance.journal.now - (started.not_before or started.at)).total_seconds(), 1e-3
-    )
+    deadline = instance.started.deadline
+    return max((deadline - instance.journal.now).total_seconds(), 1e-3) if deadline else None
+
+
+def own_queue() -> str:
+    return current_instance("own_queue").started.queue
+
+
+async def call_encoded(
+    activity: Activity[..., Any],
+    args: list[Raw],
+    *,
+    chunk: ev.Chunk | None = None,
+    occasion: ev.Occasion | None = None,
+) -> Raw:
+    """Arguments and result stay encoded, so that replay does not depend on today's types."""
+    instance = current_instance("call_encoded")
+    scheduled = activity._scheduled(instance, args, {})
+    scheduled.chunk, scheduled.occasion = chunk, occasion
+    result: Raw = await instance.activities.call(scheduled, _ENCODED, (), frames.site_of(sys._getframe(1)))
+    return result.copy()

@@ -9,7 +9,7 @@ A *route* says who can do a piece of work. A row's `due` is when a sweeper on it
 the end of the lease while it has a `holder`, else when it is owed.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 from msgspec import Struct
@@ -93,6 +93,8 @@ class NewTask(Struct, kw_only=True):
     """Whether it outlives its run."""
     expires: float | None = None
     """When it moves to its run's route if nobody holds it."""
+    gate: str | None = None
+    """The name under which it is counted while it is held."""
 
 
 class Task(Struct):
@@ -211,6 +213,45 @@ class Due(Struct):
     due: float
 
 
+class Line(Struct):
+    """The tasks that wait on a route, and the state of its gate, in one snapshot."""
+
+    route: str
+    head: bytes | None
+    """The body of the task that `admit` would take first."""
+    held: int
+    """How many tasks with the gate are held, on any route."""
+    lost: int
+    """How many of those are on this route with a lease that has ended."""
+    version: int
+    next_start: float | None
+    now: float
+
+
+class Admission(Struct):
+    route: str
+    count: int
+    gate: str | None = None
+    version: int = 0
+    """Of the gate, which is 0 until its first admission."""
+    next_start: float | None = None
+    """Kept for the gate."""
+    lost: int = 0
+
+
+class Backlog(Struct):
+    route: str
+    waiting: int
+    held: int
+
+
+class StoredSchedule(Struct):
+    id: str
+    version: int
+    body: bytes
+    now: float
+
+
 class Peer(Struct):
     address: str
     info: bytes
@@ -252,6 +293,9 @@ class Store(Protocol):
 
         Position -1 asks for all that are stored. Run ids may repeat.
         """
+
+    async def events(self, run_id: str, start: int, limit: int) -> list[bytes]:
+        """The stored events from this position on."""
 
     async def tasks(self, run_id: str) -> list[Task]: ...
 
@@ -315,6 +359,18 @@ class Store(Protocol):
         Here and in `renew`, an exposed task counts as cancelled once its run has a `cancel`.
         """
 
+    async def lines(self, gates: Mapping[str, str | None]) -> list[Line]:
+        """Of these routes, each with its gate or None, those that have a head or a lost task."""
+
+    async def admit(self, admission: Admission, holder: str, lease: float) -> list[Task]:
+        """Claim up to `count` tasks that nobody holds, earliest first, and up to `lost` lost ones.
+
+        With a gate, nothing happens unless that has this version, which then goes up.
+        """
+
+    async def backlog(self, app: str) -> list[Backlog]:
+        """Count the tasks on each of the app's routes that has any."""
+
     async def renew(self, leases: Sequence[Lease], lease: float) -> list[Renewal]:
         """Extend and report the leases that are still the latest."""
 
@@ -329,6 +385,26 @@ class Store(Protocol):
 
         Returns the next `expires` to come.
         """
+
+    # Schedules
+
+    async def schedule(self, app: str, id: str) -> StoredSchedule | None: ...
+
+    async def schedules(self, app: str, after: str, limit: int) -> list[StoredSchedule]:
+        """Those with an id above `after`, lowest first."""
+
+    async def save_schedule(
+        self, app: str, id: str, version: int, body: bytes, due: float | None, runs: Sequence[NewRun]
+    ) -> bool:
+        """If the schedule has this version, change it and start the runs, in one commit.
+
+        Version 0 makes a schedule that does not exist, and starts no run. No version is given twice.
+        """
+
+    async def delete_schedule(self, app: str, id: str) -> None: ...
+
+    async def due_schedules(self, app: str, horizon: float, limit: int) -> list[Due]:
+        """Earliest first, each with the app as its route."""
 
     # Workers
 

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from datetime import datetime
 from random import Random
 from types import TracebackType
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, overload
 from uuid import UUID
 
-from durabbit.errors import WrongContext
+from durabbit.errors import NotFound, WrongContext
 from durabbit.history import events as ev
 from durabbit.history import limits
+from durabbit.history.payloads import Codec
 from durabbit.runtime.instance import current_instance
 from durabbit.runtime.scopes import Scope
 from durabbit.runtime.tasks import WorkflowTask
@@ -127,6 +128,26 @@ def patched(name: str) -> bool:
     return instance.patches[name]
 
 
+def has_last_result() -> bool:
+    """Whether an earlier run of this cron series or schedule has completed."""
+    firing = current_instance("durabbit.has_last_result").started.firing
+    return firing is not None and firing.has_result
+
+
+@overload
+def last_result(kind: type[T], /) -> T: ...
+@overload
+def last_result(kind: object = Any, /) -> Any: ...
+
+
+def last_result(kind: object = Any, /) -> Any:
+    """The result of the latest run of this cron series or schedule that has completed, as this type."""
+    started = current_instance("durabbit.last_result").started
+    if started.firing is None or not started.firing.has_result:
+        raise NotFound(f"run {started.id!r} has no last result. Ask durabbit.has_last_result() first.")
+    return Codec(kind, f"the last result before run {started.id!r}").decode(started.firing.last_result)
+
+
 @dataclass(frozen=True)
 class WorkflowInfo:
     id: str
@@ -135,7 +156,7 @@ class WorkflowInfo:
     workflow: str
     attempt: int
     scheduled_at: datetime
-    """When the run was to begin."""
+    """When the run was to begin: for cron and schedules, its tick."""
     cancel_reason: str | None
     should_continue_as_new: bool
 
@@ -143,12 +164,14 @@ class WorkflowInfo:
 def workflow_info() -> WorkflowInfo:
     instance = current_instance("durabbit.workflow_info")
     started = instance.started
+    # Unreceived signals pass to the continuation, which would then be as long from its start.
+    handled = instance.journal.position - instance.mailbox.unreceived
     return WorkflowInfo(
         id=started.id,
         run_id=instance.run_id,
         workflow=started.workflow,
         attempt=started.retried.attempt if started.retried else 1,
-        scheduled_at=started.not_before or started.at,
+        scheduled_at=started.firing.scheduled_at if started.firing else started.not_before or started.at,
         cancel_reason=instance.cancel.reason if instance.cancel else None,
-        should_continue_as_new=instance.journal.position >= limits.CONTINUE_AS_NEW_EVENTS,
+        should_continue_as_new=handled >= limits.CONTINUE_AS_NEW_EVENTS,
     )

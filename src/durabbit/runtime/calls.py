@@ -11,9 +11,8 @@ import asyncio
 from collections.abc import Callable
 from typing import Any
 
-from durabbit.errors import RunFull, WrongContext
+from durabbit.errors import WrongContext
 from durabbit.history import events as ev
-from durabbit.history import limits
 from durabbit.runtime.frames import Purpose
 from durabbit.runtime.loop import WorkflowLoop
 from durabbit.runtime.tasks import WorkflowFuture
@@ -53,11 +52,8 @@ class Calls:
             await self.gate()
         if task.strand.must_raise:
             await self.loop.create_future()
-        if self.journal.position >= limits.MAX_EVENTS and not sheltered:
-            raise RunFull(
-                f"the run's history has reached its limit of {limits.MAX_EVENTS} events. "
-                "Continue as new when workflow_info().should_continue_as_new is true."
-            )
+        if not sheltered:
+            self.journal.check_room()
         return sheltered
 
 

@@ -3,11 +3,12 @@
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from datetime import datetime, timedelta
+from datetime import datetime
 from itertools import zip_longest
 
 from durabbit.errors import NondeterminismError
 from durabbit.history import events as ev
+from durabbit.history.bursts import BurstDetector
 from durabbit.history.failures import Failure
 from durabbit.history.relatives import Relatives
 from durabbit.runtime.frames import Site
@@ -34,10 +35,11 @@ class Execution:
         self.instance = Instance(started, program)
         self.relatives = Relatives()
         self.relatives.observe(started)
+        self.bursts = BurstDetector()
         self.length = 1
         self.ending: ev.Ending | None = None
         self._first_seen = max(started.at, started.not_before or started.at)
-        self._deadline = self._first_seen + timedelta(seconds=started.timeout) if started.timeout else None
+        self._deadline = started.deadline
 
     @property
     def entered(self) -> bool:
@@ -177,6 +179,7 @@ class Execution:
     def _count(self, event: ev.Event) -> None:
         self.length += 1
         self.relatives.observe(event)
+        self.bursts.observe(event)
         if isinstance(event, ev.Ending):
             self.ending = event
 

@@ -2,8 +2,9 @@
 
 from datetime import datetime
 
-from durabbit.errors import WrongContext
+from durabbit.errors import RunFull, WrongContext
 from durabbit.history import events as ev
+from durabbit.history import limits
 from durabbit.runtime.frames import Site
 
 
@@ -36,6 +37,13 @@ class Journal:
     def warn(self, notice: str) -> None:
         if not self.quiet:
             self.notices[notice] = None
+
+    def check_room(self) -> None:
+        if self.position >= limits.MAX_EVENTS:
+            raise RunFull(
+                f"the run's history has reached its limit of {limits.MAX_EVENTS} events. "
+                "Continue as new when workflow_info().should_continue_as_new is true."
+            )
 
     def check_writable(self) -> None:
         if self.read_only:

@@ -188,6 +188,8 @@ class WorkflowLoop(asyncio.AbstractEventLoop):
         if when <= self.time():
             self._ready.append(timer)
         else:
+            if not self.current_scope.sheltered:
+                self.journal.check_room()
             self.timers.add(timer)
         return timer
 

@@ -3,6 +3,7 @@
 ID = "durabbit.id"
 RUN_ID = "durabbit.run_id"
 WORKFLOW = "durabbit.workflow"
+SCHEDULE = "durabbit.schedule"
 ACTIVITY = "durabbit.activity"
 ATTEMPT = "durabbit.attempt"
 OUTCOME = "durabbit.outcome"

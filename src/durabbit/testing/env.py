@@ -14,6 +14,7 @@ from durabbit.app import App
 from durabbit.backend.backend import Backend
 from durabbit.client.client import Client
 from durabbit.definitions.activity import Activity
+from durabbit.diagnostics.findings import Finding
 from durabbit.errors import ConfigurationError, NondeterminismError, NotFound, suggest
 from durabbit.ports import registry
 from durabbit.testing.clock import ManualClock
@@ -65,6 +66,14 @@ class Environment(Client):
         elif inspect.iscoroutinefunction(method := type(function).__call__):
             function = partial(method, function)
         self._worker.activities.implementations[name] = function
+
+    async def findings(self) -> dict[str, list[Finding]]:
+        """What `diagnose` says of each run that has a finding, by its id."""
+        found: dict[str, list[Finding]] = {}
+        async for info in self.list():
+            if own := await self._handle(info.id, None, info.run_id).diagnose():
+                found.setdefault(info.id, []).extend(own)
+        return found
 
     async def _skip_while_awaited(self) -> None:
         def is_awaited() -> bool:

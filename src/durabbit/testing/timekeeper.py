@@ -21,7 +21,10 @@ class Timekeeper:
         self._clock = clock
         self._backend = backend
         self._worker = worker
-        self._routes = settings.run_routes, [*settings.run_routes, *settings.activity_routes]
+        self._routes = (
+            settings.run_routes,
+            [*settings.run_routes, *settings.activity_routes, *settings.limited_routes],
+        )
         self._lease = settings.lease
         self._first_seen: dict[tuple[Claim, bool], float] = {}
         """By attempt, and whether it is cancelled: one that is told to stop gets the time to do so."""
@@ -56,6 +59,7 @@ class Timekeeper:
         rows = [
             *await store.due_runs(run_routes, horizon, 1),
             *await store.due_tasks(task_routes, horizon, 1),
+            *await store.due_schedules(self._backend.app, horizon, 1),
         ]
         times = [
             *(row.due for row in rows),
@@ -85,5 +89,5 @@ class Timekeeper:
             worker.intake.idle
             and not (worker.runs.tasks or self._backend.outbox.senders or worker.admissions)
             and len(worker.tasks.running) == len(attempts)
-            and all(now - since > PATIENCE for since in self._first_seen.values())
+            and all(claim.pacing or now - since > PATIENCE for (claim, _), since in self._first_seen.items())
         )

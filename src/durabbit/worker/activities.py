@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable, Sequence
 from contextvars import Context
+from functools import partial
 from typing import Any
 
 from msgspec import Raw, structs
@@ -19,7 +20,9 @@ from durabbit.patterns.machines.machine import Machine
 from durabbit.telemetry import logs, names, spans
 from durabbit.worker import activity_info
 from durabbit.worker.attempt import Attempt
+from durabbit.worker.chunks import ChunkRunner
 from durabbit.worker.claims import Claim, Claims, Stop
+from durabbit.worker.slots import Slot
 from durabbit.worker.verdicts import HandBack, Judge, Retry, Verdict, deadline_of
 
 _DETAILS: Codec[Any] = Codec(Any, "a heartbeat's details")
@@ -45,31 +48,46 @@ class Activities:
         if tasks := [task for attempt in self._alive if (task := attempt.interrupt())]:
             await asyncio.wait(tasks, timeout=_LAST_WORDS_SECONDS)
 
-    async def carry_out(
-        self, claim: Claim, call: ev.ActivityScheduled, release_slot: Callable[[], None] | None
-    ) -> Verdict:
+    async def carry_out(self, claim: Claim, call: ev.ActivityScheduled, slot: Slot | None) -> Verdict:
         """Without a slot, the task is here to be ended, because it was cancelled or timed out."""
         if claim.ticket.pass_token:
             await self._claims.read_token(claim)
+        task = claim.task
+        expired = task.expires is not None and self._clock.now() >= task.expires
+        try_once = partial(self._try_once, claim, call, slot, expired)
+        try:
+            if call.chunk:
+                runner = ChunkRunner(claim, call, self._clock, try_once)
+                return await runner.run(starts=slot is not None and not (task.lost or expired))
+            return await try_once(call.args, tickets.read_progress(task.progress).retry, task.id)
+        finally:
+            if slot:
+                slot.leave()
+
+    async def _try_once(
+        self,
+        claim: Claim,
+        call: ev.ActivityScheduled,
+        slot: Slot | None,
+        expired: bool,
+        stored_args: list[Raw],
+        state: ev.RetryState,
+        key: str,
+    ) -> Verdict:
         task, ticket, now = claim.task, claim.ticket, self._clock.now()
-        state = tickets.read_progress(task.progress).retry
         if state.first_started is None:
             state = structs.replace(state, first_started=ticket.issued if task.lost else now)
         activity = self._catalog.activities.get(call.name)
         judge = Judge(call, activity, state, deadline_of(call, ticket.issued), self._catalog.max_payload)
-        expired = task.expires is not None and now >= task.expires
         verdict = judge.unstarted(now, cancelled=claim.cancelled, lost=task.lost, expired=expired)
-        if verdict is None and release_slot and activity:
-            try:
-                args, kwargs = activity._signature.decode(call.args, call.kwargs)
-            except Exception as error:  # Not only InvalidPayload: the classes' own checks run here.
-                verdict = judge.refused(error, now)
-            else:
-                function = self.implementations.get(call.name, activity._function)
-                return await self._attempt(claim, judge, function, args, kwargs, release_slot)
-        if release_slot:
-            release_slot()
-        return verdict or HandBack()
+        if verdict or slot is None or activity is None:
+            return verdict or HandBack()
+        try:
+            args, kwargs = activity._signature.decode(stored_args, call.kwargs)
+        except Exception as error:  # Not only InvalidPayload: the classes' own checks run here.
+            return judge.refused(error, now)
+        function = self.implementations.get(call.name, activity._function)
+        return await self._attempt(claim, judge, function, args, kwargs, slot, key)
 
     async def _attempt(
         self,
@@ -78,14 +96,16 @@ class Activities:
         function: Callable[..., Any],
         args: list[Any],
         kwargs: dict[str, Any],
-        release_slot: Callable[[], None],
+        slot: Slot,
+        key: str,
     ) -> Verdict:
         call, clock, number = judge.call, self._clock, judge.state.attempt
 
         def on_exit() -> None:
             self._alive.remove(attempt)
-            release_slot()
+            slot.leave()
 
+        slot.enter()
         self._alive.add(attempt := Attempt(call, clock, on_exit))
         claim.pass_token._on_cancel(lambda: attempt.token.cancel(claim.pass_token.reason))
         if judge.activity and (parameter := judge.activity._signature.token_parameter):
@@ -99,7 +119,7 @@ class Activities:
         }
         span = spans.begin(f"activity {call.name}", claim.ticket.trace, attributes, kind=SpanKind.CONSUMER)
         context = Context()
-        context.run(self._prepare_context, claim, attempt, number, call.name, span)
+        context.run(self._prepare_context, claim, attempt, number, call.name, key, span)
         claim.stop = attempt.stop
         try:
             left = None if judge.deadline is None else judge.deadline - clock.now()
@@ -122,7 +142,9 @@ class Activities:
         _end_span(span, verdict)
         return verdict
 
-    def _prepare_context(self, claim: Claim, attempt: Attempt, number: int, name: str, span: Span) -> None:
+    def _prepare_context(
+        self, claim: Claim, attempt: Attempt, number: int, name: str, key: str, span: Span
+    ) -> None:
         loop = asyncio.get_running_loop()
 
         def beat(details: object) -> None:
@@ -136,7 +158,7 @@ class Activities:
         info = activity_info.ActivityInfo(
             id=claim.ticket.id,
             attempt=number,
-            idempotency_key=claim.task.id,
+            idempotency_key=key,
             token=attempt.token,
             last_heartbeat=claim.heartbeat and _DETAILS.decode(Raw(claim.heartbeat)),
             _beat=beat,

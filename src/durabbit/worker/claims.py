@@ -46,6 +46,8 @@ class Claim:
         self.heartbeat_stored = True
         self.stop: Callable[[Stop, str | None], None] | None = None
         """Set while an attempt runs."""
+        self.pacing = False
+        """Whether it is a chunk that waits between two items."""
 
     def cancel(self, reason: str | None, trace: ev.Carrier | None) -> None:
         job, told, self.cancelled = self.ticket.job, self.cancelled, True
@@ -70,6 +72,8 @@ class Claims:
         self._beat = asyncio.Event()
 
     def hold(self, task: Task, ticket: tickets.Ticket) -> Claim:
+        if (earlier := self.held.get(task.id)) and earlier.stop:
+            earlier.stop(Stop.LEASE_LOST, "lease lost")
         self.held[task.id] = claim = Claim(task, ticket)
         claim.cancelled |= task.id in self._early_tells
         return claim

@@ -5,9 +5,12 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Protocol
 
+from opentelemetry.trace import Span
+
 from durabbit.backend import routes, tickets
 from durabbit.backend.backend import Backend
 from durabbit.backend.messages import Answer
+from durabbit.backend.routes import Route
 from durabbit.backend.tickets import Job, Ticket, WindUp
 from durabbit.definitions.retries import Policy
 from durabbit.history import events as ev
@@ -18,6 +21,10 @@ from durabbit.runtime.execution import Execution, Progress
 from durabbit.telemetry import names, spans
 from durabbit.worker import succession
 from durabbit.worker.verdicts import expiry_of
+
+FAIR_SHARE = 64
+"""How many of a run's open activities go through the broker. The rest wait in the store."""
+_SECONDS_PER_PLACE = 1.0
 
 
 class Claimant(Protocol):
@@ -37,8 +44,13 @@ class Plan:
     now: datetime
     events: list[ev.Event] = field(default_factory=list)
     tasks: dict[str, tuple[NewTask, Ticket]] = field(default_factory=dict)
+    unannounced: set[str] = field(default_factory=set)
+    """Tasks that workers pull, behind the one whose message tells of their line."""
     answers: list[tuple[str, Answer]] = field(default_factory=list)
     successor: ev.RunStarted | None = None
+    opening: Span | None = None
+    """The span that begins the successor's trace."""
+    _lines: set[str] = field(default_factory=set)
 
     def add(self, progress: Progress, rest: Sequence[ev.Event], policy: Policy) -> None:
         """`rest` are the arrivals that the ending cut off."""
@@ -90,16 +102,17 @@ class Plan:
             calls |= instance.calls.open | {
                 each.number: each for each in instance.other_runs.started_children()
             }
-        for number, call in calls.items():
+        for ahead, (number, call) in enumerate(calls.items(), len(instance.calls.open) - len(calls)):
             assert isinstance(call, Job)
-            self._issue(number, call, cancelled=instance.activities.was_told(number))
+            self._issue(number, call, ahead, cancelled=instance.activities.was_told(number))
         step.cancel_tasks = [
             tickets.task_id(step.run_id, event.number)
             for event in self.events
             if isinstance(event, ev.ActivityCancelRequested) and event.number not in calls
         ]
 
-    def _issue(self, number: int | str, job: Job, *, cancelled: bool = False) -> None:
+    def _issue(self, number: int | str, job: Job, ahead: int = 0, *, cancelled: bool = False) -> None:
+        """`ahead` counts the run's earlier calls that are still open."""
         backend, started, issued = self.backend, self.execution.started, self.now.timestamp()
         ticket = Ticket(
             version=tickets.VERSION,
@@ -118,14 +131,27 @@ class Plan:
             errand=not isinstance(job, ev.ActivityScheduled),
         )
         if isinstance(job, ev.ActivityScheduled) and not cancelled:
-            task.route = routes.route(backend.app, job.queue, routes.ACTIVITIES, job.name)
+            task.route = routes.of_activity(backend.app, job)
             task.exposed, task.expires = not job.detached, expiry_of(job, issued, issued)
-            lease_end = self.claimant.reserve(task.route, slot=True) if job.local else None
+            lease_end = (
+                self.claimant.reserve(task.route, slot=True) if job.local and not job.limited else None
+            )
+            if lease_end is None and (job.limited or ahead >= FAIR_SHARE):
+                self._put_in_line(task, ahead)
         else:
             lease_end = self.claimant.reserve(task.route, slot=False)
         if lease_end is not None:
             task.holder, task.due = backend.address, lease_end
         self.tasks[task.id] = task, ticket
+
+    def _put_in_line(self, task: NewTask, ahead: int) -> None:
+        """A line is served in the order of `due`, so a run's many tasks let another run's few pass."""
+        route = Route.parse(task.route)
+        task.route, task.gate = str(route if route.gate else route._replace(kind=routes.DEFERRED)), route.gate
+        task.due += ahead * _SECONDS_PER_PLACE
+        if task.route in self._lines:
+            self.unannounced.add(task.id)
+        self._lines.add(task.route)
 
     def _end(self, ending: ev.Ending, rest: Sequence[ev.Event], policy: Policy) -> None:
         execution, step, events = self.execution, self.step, self.events
@@ -144,18 +170,17 @@ class Plan:
         else:
             assert isinstance(ending, ev.AnyOutcome)
             step.status, step.outcome = ending.status, ev.encode(ending)
-            wind_up = WindUp(relatives, ending if relatives.followers else None)
+            wind_up = WindUp(relatives, ending if relatives.followers or relatives.schedule else None)
         if relatives.children or wind_up.outcome:
             self._issue(f"end{step.seq}", wind_up)
 
     def _restart(self, successor: ev.RunStarted) -> None:
         execution, step = self.execution, self.step
         if successor.retried is None:  # An endless workflow must not make an endless trace.
-            span = spans.begin(
-                f"continue {successor.workflow}", None, {names.ID: successor.id}, link=successor.trace
-            )
-            successor.trace = spans.carrier_of(span)
-            spans.end(span)
+            verb = "continue" if isinstance(execution.ending, ev.RunContinued) else "fire"
+            attributes = {names.ID: successor.id, names.WORKFLOW: successor.workflow}
+            self.opening = spans.begin(f"{verb} {successor.workflow}", None, attributes, link=successor.trace)
+            successor.trace = spans.carrier_of(self.opening)
         route = routes.route(self.backend.app, successor.queue, routes.RUNS, successor.workflow)
         step.restart = step.seq + len(self.events), successor.workflow, route
         self.events.append(successor)

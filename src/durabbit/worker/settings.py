@@ -13,6 +13,7 @@ LEASE = 30.0
 GRACE = 10.0
 CACHE = 2000
 STEP_TIMEOUT = 10.0
+_STEP_LEASE = 10.0
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,16 @@ class Settings:
     step_timeout: float
     run_routes: list[str]
     activity_routes: list[str]
+    deferred_routes: list[str]
+    limited_routes: list[str]
+
+    @property
+    def pulled_routes(self) -> list[str]:
+        return [*self.deferred_routes, *self.limited_routes]
+
+    @property
+    def step_lease(self) -> float:
+        return min(self.lease, _STEP_LEASE)
 
     @classmethod
     def of(
@@ -54,4 +65,6 @@ class Settings:
             step_timeout=STEP_TIMEOUT if step_timeout is None else seconds(step_timeout, "step_timeout"),
             run_routes=routes_of(routes.RUNS, catalog.workflows),
             activity_routes=routes_of(routes.ACTIVITIES, catalog.activities),
+            deferred_routes=routes_of(routes.DEFERRED, catalog.activities),
+            limited_routes=routes_of(routes.LIMITED, catalog.activities),
         )

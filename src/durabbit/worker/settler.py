@@ -12,7 +12,7 @@ from durabbit.history import events as ev
 from durabbit.ports.store import Requeue, Settlement
 from durabbit.telemetry.logs import log
 from durabbit.worker.claims import Claim
-from durabbit.worker.verdicts import Retry, expiry_of
+from durabbit.worker.verdicts import HandBack, Retry, expiry_of
 
 
 class Settler:
@@ -35,7 +35,7 @@ class Settler:
     async def retry(self, claim: Claim, call: ev.ActivityScheduled, retry: Retry) -> None:
         note, due = retry.note, retry.note.retry_at.timestamp()
         error = f"{note.failure.type}: {note.failure.message}"
-        progress = ev.encode(tickets.Progress(retry.state, error))
+        progress = ev.encode(tickets.Progress(retry.state, error, retry.items))
         if await self._requeue(claim, call, due, progress, ev.encode(note)):
             wait = due - note.at.timestamp()
             log.warning(
@@ -44,9 +44,12 @@ class Settler:
             )
             self._expect(due)
 
-    async def hand_back(self, claim: Claim, call: ev.ActivityScheduled) -> None:
-        if await self._requeue(claim, call, self._backend.clock.now(), claim.task.progress, None):
-            self._backend.outbox.publish(Work(claim.task.id, self._route_of(call)), claim.ticket.trace)
+    async def hand_back(self, claim: Claim, call: ev.ActivityScheduled, verdict: HandBack) -> None:
+        backend, progress = self._backend, claim.task.progress
+        if verdict.items:
+            progress = ev.encode(structs.replace(tickets.read_progress(progress), items=verdict.items))
+        if await self._requeue(claim, call, verdict.due or backend.clock.now(), progress, None):
+            backend.outbox.publish(Work(claim.task.id, self._route_of(call)), claim.ticket.trace)
 
     async def _requeue(
         self, claim: Claim, call: ev.ActivityScheduled, due: float, progress: bytes | None, note: bytes | None
@@ -56,4 +59,4 @@ class Settler:
         return await self._settle(Settlement(claim.task.run_id, lease, note, None, requeue))
 
     def _route_of(self, call: ev.ActivityScheduled) -> str:
-        return routes.route(self._backend.app, call.queue, routes.ACTIVITIES, call.name)
+        return routes.of_activity(self._backend.app, call)

@@ -14,3 +14,19 @@ class Slots:
     def release(self, count: int = 1) -> None:
         self.free += count
         self.on_release()
+
+
+class Slot:
+    """One that has been taken. It is free again once its task and all of that task's attempts have left."""
+
+    def __init__(self, slots: Slots) -> None:
+        self._slots = slots
+        self._users = 1
+
+    def enter(self) -> None:
+        self._users += 1
+
+    def leave(self) -> None:
+        self._users -= 1
+        if not self._users:
+            self._slots.release()

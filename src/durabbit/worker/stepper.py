@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from durabbit.backend import launching, steering
+from durabbit.backend import steering
 from durabbit.backend.backend import Backend
 from durabbit.backend.batcher import Batcher
 from durabbit.backend.routes import Route
@@ -16,9 +16,9 @@ from durabbit.history import events as ev
 from durabbit.history.failures import MAX_TRACEBACK_CHARACTERS
 from durabbit.ports.store import Changed, Lease, Loaded, NewTask, Step
 from durabbit.runtime.execution import Execution
-from durabbit.telemetry import names, spans
 from durabbit.telemetry.logs import log
 from durabbit.values import Status, storable
+from durabbit.worker import reports
 from durabbit.worker.cache import Cache, CachedRun
 from durabbit.worker.guard import Guard
 from durabbit.worker.plan import Claimant, Plan
@@ -29,7 +29,7 @@ _SHARED_SECONDS = 5
 
 
 class Dispatcher(Claimant, Protocol):
-    def issue(self, run_id: str, task: NewTask, ticket: Ticket) -> None:
+    def issue(self, run_id: str, task: NewTask, ticket: Ticket, *, announce: bool) -> None:
         """Start or announce a task that has been committed."""
 
     def unreserve(self, task: NewTask) -> None: ...
@@ -44,6 +44,7 @@ class Stepper:
         guard: Guard,
         dispatcher: Dispatcher,
         expect: Callable[[float], None],
+        lease: float,
     ) -> None:
         self._catalog = catalog
         self._backend = backend
@@ -51,6 +52,7 @@ class Stepper:
         self._guard = guard
         self._dispatcher = dispatcher
         self._expect = expect
+        self._lease = lease
         self._claim: Batcher[str, bool] = Batcher(backend.background, self._claim_runs)
         self._commit: Batcher[Step, Changed | None] = Batcher(
             backend.background,
@@ -60,7 +62,7 @@ class Stepper:
 
     async def _claim_runs(self, run_ids: list[str]) -> list[bool]:
         backend = self._backend
-        won = await backend.persist(backend.store.claim_runs, run_ids, backend.address, launching.STEP_LEASE)
+        won = await backend.persist(backend.store.claim_runs, run_ids, backend.address, self._lease)
         return [run_id in won for run_id in run_ids]
 
     def execution_of(self, started: ev.Event) -> Execution:
@@ -129,7 +131,8 @@ class Stepper:
     async def _stall(self, run: CachedRun, step: Step, loaded: Loaded, error: Exception) -> None:
         """Try again later. The run's timeout needs none of its code, so that still passes."""
         backend, stored = self._backend, loaded.run
-        deadline = run.execution and run.execution._deadline
+        # To close a cron run would end its series.
+        deadline = run.execution and not run.execution.started.cron and run.execution.started.deadline
         times_out = deadline.timestamp() if deadline else math.inf
         self._cache.unload(run)
         if times_out <= loaded.now:
@@ -162,6 +165,7 @@ class Stepper:
         backend, execution = self._backend, run.execution
         assert execution is not None
         now = backend.now() if store_time is None else ev.moment(store_time)
+        had_burst = execution.bursts.worst is not None
         work = execution.advance(arrivals, now, timers_until=None if store_time is None else now)
         progress = await self._guard.drive(execution.instance.loop, work)
         assert progress is not None
@@ -181,7 +185,7 @@ class Stepper:
         if changed:
             run.seq, run.taken = step.seq + len(step.events), step.taken_after
             self._announce(run, plan, changed)
-            _report(plan)
+            reports.committed(plan, had_burst=had_burst)
         return changed is not None
 
     def _announce(self, run: CachedRun, plan: Plan, changed: Changed) -> None:
@@ -191,7 +195,7 @@ class Stepper:
             home = None if step.outcome else step.restart[2] if step.restart else run.route
             backend.tell_cancelled(changed, home, reason, trace)
         for task, ticket in plan.tasks.values():
-            self._dispatcher.issue(run.run_id, task, ticket)
+            self._dispatcher.issue(run.run_id, task, ticket, announce=task.id not in plan.unannounced)
         for address, answer in plan.answers:
             backend.outbox.send(address, answer)
         if step.outcome or step.restart:
@@ -202,23 +206,3 @@ class Stepper:
             backend.wake(run.run_id, step.restart[2] if step.restart else run.route)
         elif step.due:
             self._expect(step.due)
-
-
-def _report(plan: Plan) -> None:
-    """Spans and log lines come after the commit, so a step that is refused or replayed makes none."""
-    started, journal = plan.execution.started, plan.execution.instance.journal
-    for notice in journal.notices:
-        log.warning("run %r: %s", started.id, notice)
-    journal.notices.clear()
-    if isinstance(ending := plan.execution.ending, ev.RunFailed):
-        fate = "will be retried" if plan.successor else "failed"
-        log.warning("run %r %s: %s: %s", started.id, fate, ending.failure.type, ending.failure.message)
-    elif plan.step.outcome:
-        log.info("run %r %s", started.id, plan.step.status.replace("_", " "))
-    if isinstance(ending, ev.RunCompleted) and (missed := plan.unreceived_signals()):
-        log.warning("run %r completed without receiving these signals: %s", started.id, ", ".join(missed))
-    if spans.enabled():
-        for event in plan.events:
-            if isinstance(event, ev.TimerFired | ev.TimerCancelled):
-                span = spans.begin("timer", started.trace, {names.ID: started.id}, since=event.since)
-                spans.end(span, event.kind.removeprefix("timer_"))

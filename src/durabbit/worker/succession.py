@@ -1,6 +1,7 @@
-"""Whether a history that has ended is followed by another, through continue-as-new or a retry."""
+"""Whether a history that has ended is followed by another, through continue-as-new, a retry or cron."""
 
 from datetime import datetime, timedelta
+from itertools import islice
 
 from msgspec import structs
 
@@ -10,6 +11,8 @@ from durabbit.history import events as ev
 from durabbit.runtime.execution import Execution
 from durabbit.telemetry.logs import log
 
+_MOST_TICKS_COUNTED = 10_000
+
 
 def successor(
     execution: Execution, run_id: str, declared: retries.Policy, now: datetime
@@ -18,16 +21,22 @@ def successor(
     previous, ending = execution.started, execution.ending
     if isinstance(ending, ev.RunContinued):
         started = launching.first_event(previous.id, run_id, ending.workflow, ending.launch, now)
+        started.firing, cron = previous.firing, previous.cron
+        started.cron = cron and structs.replace(cron, continued=cron.continued + 1)
     elif isinstance(ending, ev.RunFailed) and (retry := _retry(execution, declared, now)):
         wait, state = retry
         not_before = now + timedelta(seconds=wait) if wait else None
         started = structs.replace(previous, at=now, run_id=run_id, not_before=not_before, retried=state)
+    elif previous.cron and not execution.instance.cancel:
+        started = _next_firing(previous, ending, run_id, now)
     else:
         return None
     return structs.replace(
         started,
         parent=previous.parent,
         replaces=None,
+        timeout_from=None,
+        last_burst=execution.bursts.worst,
         continues=execution.instance.run_id,
         numbered=execution.instance.journal.numbered,
         trace=previous.trace,
@@ -39,6 +48,21 @@ def inheritance(execution: Execution, now: datetime) -> list[ev.Event]:
     joined = [each for each in execution.relatives.followers if each != execution.started.parent]
     unreceived = [structs.replace(event, seen=None) for event in execution.instance.mailbox.leftovers()]
     return [*(ev.RunFollowed(at=now, follower=follower) for follower in joined), *unreceived]
+
+
+def _next_firing(
+    previous: ev.RunStarted, ending: ev.Ending | None, run_id: str, now: datetime
+) -> ev.RunStarted:
+    cron, last = previous.cron, previous.firing
+    assert cron and last
+    started = launching.first_event(previous.id, run_id, cron.workflow, cron.launch, now)
+    started.not_before = tick = cron.calendar.next(max(now, last.scheduled_at))
+    passed = sum(1 for _ in islice(cron.calendar.between(last.scheduled_at, now), _MOST_TICKS_COUNTED))
+    started.cron = structs.replace(cron, skipped=cron.skipped + passed)
+    started.firing = structs.replace(last, scheduled_at=tick)
+    if isinstance(ending, ev.RunCompleted):
+        started.firing = ev.Firing(tick, None, True, ending.result)
+    return started
 
 
 def _retry(

@@ -1,4 +1,4 @@
-"""Finds in the store what is owed: timers, retries, ended leases, and work whose message was lost."""
+"""Finds in the store what is owed: timers, ticks, retries, ended leases, and work whose message was lost."""
 
 import asyncio
 import math
@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from durabbit.backend.backend import Backend
 from durabbit.backend.background import wait_or_timeout
 from durabbit.ports.store import Due
+from durabbit.worker.firing import Firing
 from durabbit.worker.intake import Intake
 from durabbit.worker.runs import Runs
 from durabbit.worker.settings import Settings
@@ -54,6 +55,7 @@ class Sweeper:
         self._runs = runs
         self._tasks = tasks
         self._intake = intake
+        self._firing = Firing(backend)
 
     async def run(self) -> None:
         while True:
@@ -76,10 +78,15 @@ class Sweeper:
             if _PAGE in (len(runs), len(chores)):
                 self._agenda.sweep_now()
             found += len(runs) + len(chores)
-        if settings.activity_routes:
-            activities = self._due_now(await store.due_tasks(settings.activity_routes, horizon, _PAGE))
+        schedules = self._due_now(await store.due_schedules(self._backend.app, horizon, _PAGE))
+        if fired := await self._firing.fire(schedules):
+            self._agenda.sweep_now()  # To learn of their next ticks.
+            found += fired
+        if named := [*settings.activity_routes, *settings.deferred_routes]:
+            activities = self._due_now(await store.due_tasks(named, horizon, _PAGE))
             self._intake.found(activities, more=len(activities) == _PAGE)
-            found += len(activities) if self._tasks.slots.free > 0 else 0
+            lines = await self._intake.pulls.look()
+            found += len(activities) + lines if self._tasks.slots.free > 0 else 0
         return found
 
     def _due_now(self, rows: Sequence[Due]) -> list[str]:

@@ -1,6 +1,7 @@
 """Claims tasks, and sees each one through to its record."""
 
 from collections.abc import Awaitable, Callable
+from functools import partial
 
 from durabbit.backend import tickets
 from durabbit.backend.backend import Backend
@@ -17,7 +18,7 @@ from durabbit.worker.claims import Claim, Claims
 from durabbit.worker.errands import Errand
 from durabbit.worker.settings import Settings
 from durabbit.worker.settler import Settler
-from durabbit.worker.slots import Slots
+from durabbit.worker.slots import Slot, Slots
 from durabbit.worker.verdicts import Retry
 
 
@@ -39,9 +40,11 @@ class Tasks:
         self.running = Background()
         self.slots = Slots(settings.concurrency)
         self.accepting = True
+        self.on_gate_left: Callable[[], None] = lambda: None
         self._backend = backend
         self._settings = settings
-        self._activity_routes = frozenset(settings.activity_routes)
+        self._activity_routes = frozenset([*settings.activity_routes, *settings.pulled_routes])
+        self._named_routes = [*settings.activity_routes, *settings.deferred_routes]
         self._claims = claims
         self._activities = activities
         self._settler = settler
@@ -61,9 +64,10 @@ class Tasks:
         if task.holder and task.route in self._activity_routes:
             self.slots.release()
 
-    def issue(self, run_id: str, new: NewTask, ticket: Ticket) -> None:
+    def issue(self, run_id: str, new: NewTask, ticket: Ticket, *, announce: bool) -> None:
         if new.holder is None:
-            self._backend.outbox.publish(Work(new.id, new.route), ticket.trace)
+            if announce:
+                self._backend.outbox.publish(Work(new.id, new.route), ticket.trace)
             if new.expires:
                 self._expect(new.expires)
             return
@@ -86,24 +90,31 @@ class Tasks:
     # Tasks that a message or a sweep names
 
     async def claim_activities(self, task_ids: list[str]) -> None:
-        """The caller has seen to it that there is a slot for each."""
-        self.slots.take(len(task_ids))
+        if task_ids:
+            await self.claim_with_slots(len(task_ids), partial(self._claim, task_ids, self._named_routes))
+
+    async def claim_with_slots(self, count: int, claim: Callable[[], Awaitable[list[Task]]]) -> None:
+        """The caller has seen to it that this many are free."""
+        self.slots.take(count)
         begun = 0
         try:
-            begun = await self._claim(task_ids, self._settings.activity_routes)
+            begun = self._begin_all(await claim())
         finally:
-            self.slots.release(len(task_ids) - begun)
+            self.slots.release(count - begun)
 
     async def _claim_chores(self, task_ids: list[str]) -> list[None]:
-        await self._claim(task_ids, self._settings.run_routes)
+        self._begin_all(await self._claim(task_ids, self._settings.run_routes))
         return [None] * len(task_ids)
 
-    async def _claim(self, task_ids: list[str], routes: list[str]) -> int:
-        backend, begun = self._backend, 0
+    async def _claim(self, task_ids: list[str], routes: list[str]) -> list[Task]:
+        backend, lease = self._backend, self._settings.lease
         # After an outage, this worker's own leases look lost until it renews them.
         wanted = [task_id for task_id in dict.fromkeys(task_ids) if task_id not in self._claims.held]
-        claim = backend.store.claim_tasks
-        for task in await backend.persist(claim, wanted, routes, backend.address, self._settings.lease):
+        return await backend.persist(backend.store.claim_tasks, wanted, routes, backend.address, lease)
+
+    def _begin_all(self, tasks: list[Task]) -> int:
+        begun = 0
+        for task in tasks:
             try:
                 self._begin(task, tickets.read_ticket(task.body))
                 begun += 1
@@ -119,6 +130,8 @@ class Tasks:
         try:
             if isinstance(job, ev.ActivityScheduled):
                 await self._see_activity_through(claim, job)
+                if job.limit:
+                    self.on_gate_left()
             elif reply := await self._backend.persist(Errand(self._backend, self._claims, claim).carry_out):
                 await self._finish(claim, reply)
             else:
@@ -127,8 +140,8 @@ class Tasks:
             self._claims.release(claim)
 
     async def _see_activity_through(self, claim: Claim, call: ev.ActivityScheduled) -> None:
-        release_slot = self.slots.release if claim.task.route in self._activity_routes else None
-        verdict = await self._activities.carry_out(claim, call, release_slot)
+        slot = Slot(self.slots) if claim.task.route in self._activity_routes else None
+        verdict = await self._activities.carry_out(claim, call, slot)
         if isinstance(verdict, ev.ActivityEnded):
             await self._finish(claim, verdict)
             if isinstance(verdict, ev.ActivityFailed) and not (failure := verdict.failure).answer:
@@ -141,4 +154,4 @@ class Tasks:
         if isinstance(verdict, Retry):
             await self._settler.retry(claim, call, verdict)
         else:
-            await self._settler.hand_back(claim, call)
+            await self._settler.hand_back(claim, call, verdict)

@@ -11,11 +11,12 @@
 """
 
 import asyncio
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from msgspec import structs
 
+from durabbit.backend.tickets import ItemProgress
 from durabbit.definitions import retries, stored_policies
 from durabbit.definitions.activity import Activity
 from durabbit.errors import (
@@ -35,10 +36,13 @@ from durabbit.worker.claims import Stop
 class Retry:
     note: ev.ActivityAttemptFailed
     state: ev.RetryState
+    items: list[ItemProgress] = field(default_factory=list)
 
 
+@dataclass
 class HandBack:
-    pass
+    items: list[ItemProgress] = field(default_factory=list)
+    due: float | None = None
 
 
 Verdict: TypeAlias = ev.ActivityEnded | Retry | HandBack

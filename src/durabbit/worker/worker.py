@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import importlib.metadata
 import os
 import socket
 from collections.abc import AsyncIterator
@@ -34,10 +35,13 @@ _LAST_RECORDS_SECONDS = 5.0
 _HOUSEKEEPING_SECONDS = 5.0
 _IDLE_SECONDS = 10.0
 _PRUNED_AT_ONCE = 500
+_VERSION = importlib.metadata.version("durabbit")
 
 
 class Worker:
     def __init__(self, catalog: Catalog, backend: Backend, client: Client, settings: Settings) -> None:
+        self.step_lease = settings.step_lease
+        self._started = backend.clock.now()
         self._catalog = catalog
         self._backend = backend
         self._settings = settings
@@ -57,11 +61,13 @@ class Worker:
         self.tasks = Tasks(
             backend, settings, self.claims, self.activities, settler, self._finish, agenda.expect
         )
-        stepper = Stepper(catalog, backend, self._cache, self._guard, self.tasks, agenda.expect)
+        stepper = Stepper(
+            catalog, backend, self._cache, self._guard, self.tasks, agenda.expect, self.step_lease
+        )
         self.runs = Runs(
             backend, self._cache, stepper, Queries(backend, self._cache, self._guard, stepper), settler
         )
-        self.intake = Intake(backend, self.tasks, self._consume_activities, agenda.sweep_now)
+        self.intake = Intake(backend, settings, self.tasks, self._consume_activities, agenda.sweep_now)
         self.sweeper = Sweeper(backend, settings, agenda, self.runs, self.tasks, self.intake)
 
     async def _finish(self, claim: Claim, reply: ev.Reply) -> None:
@@ -131,7 +137,14 @@ class Worker:
 
     async def _register(self, lease: float) -> None:
         info = tickets.WorkerInfo(
-            socket.gethostname(), os.getpid(), [*self._run_routes, *self._activity_routes]
+            host=socket.gethostname(),
+            pid=os.getpid(),
+            routes=[*self._settings.run_routes, *self._settings.activity_routes],
+            started=self._started,
+            seen=self._backend.clock.now(),
+            slots=self._settings.concurrency,
+            busy=self._settings.concurrency - self.tasks.slots.free,
+            version=_VERSION,
         )
         await self._backend.store.register(
             self._backend.app, Peer(self._backend.address, ev.encode(info)), lease
@@ -184,8 +197,7 @@ class Worker:
 
     def _on_activity_message(self, delivery: Delivery) -> None:
         if (hints := self._unpack(delivery)) is not None:
-            known = [each for each in hints if isinstance(each, Work) and each.route in self._activity_routes]
-            self.intake.deliver(delivery, known)
+            self.intake.deliver(delivery, [each for each in hints if isinstance(each, Work)])
 
     def _on_run_message(self, delivery: Delivery) -> None:
         if (hints := self._unpack(delivery)) is not None and self.tasks.accepting:

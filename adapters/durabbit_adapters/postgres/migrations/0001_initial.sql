@@ -79,11 +79,29 @@ CREATE TABLE durabbit.tasks (
     heartbeat bytea,
     cancelled bool NOT NULL DEFAULT false,
     exposed bool NOT NULL DEFAULT false,
-    errand bool NOT NULL
+    errand bool NOT NULL,
+    gate text COLLATE "C"
 );
 CREATE INDEX tasks_of_run ON durabbit.tasks (run_id);
 CREATE INDEX tasks_due ON durabbit.tasks (route, due);
 CREATE INDEX tasks_expiring ON durabbit.tasks (expires) WHERE expires IS NOT NULL;
+CREATE INDEX tasks_past_gate ON durabbit.tasks (gate) WHERE gate IS NOT NULL AND holder IS NOT NULL;
+
+CREATE TABLE durabbit.gates (
+    name text COLLATE "C" PRIMARY KEY,
+    version bigint NOT NULL,
+    next_start float8
+);
+
+CREATE TABLE durabbit.schedules (
+    app text COLLATE "C",
+    id text COLLATE "C",
+    version bigint NOT NULL,
+    body bytea NOT NULL,
+    due float8,
+    PRIMARY KEY (app, id)
+);
+CREATE INDEX schedules_due ON durabbit.schedules (app, due) WHERE due IS NOT NULL;
 
 CREATE TABLE durabbit.workers (
     address text PRIMARY KEY,

@@ -75,11 +75,29 @@ CREATE TABLE durabbit_tasks (
     heartbeat BLOB,
     cancelled INTEGER NOT NULL,
     exposed INTEGER NOT NULL,
-    errand INTEGER NOT NULL
+    errand INTEGER NOT NULL,
+    gate TEXT
 );
 CREATE INDEX durabbit_tasks_of_run ON durabbit_tasks (run_id);
 CREATE INDEX durabbit_tasks_due ON durabbit_tasks (route, due);
 CREATE INDEX durabbit_tasks_expiring ON durabbit_tasks (expires) WHERE expires IS NOT NULL;
+CREATE INDEX durabbit_tasks_past_gate ON durabbit_tasks (gate) WHERE gate IS NOT NULL AND holder IS NOT NULL;
+
+CREATE TABLE durabbit_gates (
+    name TEXT PRIMARY KEY,
+    version INTEGER NOT NULL,
+    next_start REAL
+);
+
+CREATE TABLE durabbit_schedules (
+    app TEXT,
+    id TEXT,
+    version INTEGER NOT NULL,
+    body BLOB NOT NULL,
+    due REAL,
+    PRIMARY KEY (app, id)
+);
+CREATE INDEX durabbit_schedules_due ON durabbit_schedules (app, due) WHERE due IS NOT NULL;
 
 CREATE TABLE durabbit_workers (
     address TEXT PRIMARY KEY,

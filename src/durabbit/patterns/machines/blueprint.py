@@ -1,19 +1,13 @@
 """A machine's definition as data. A process stores the one that it started with."""
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from msgspec import Struct
 
 from durabbit.errors import suggest
+from durabbit.patterns.by_name import Call
 from durabbit.values import CancellationTokenHandling
-
-
-class Call(Struct, omit_defaults=True):
-    """An activity, with the options that differ from the defaults."""
-
-    name: str
-    options: dict[str, Any] = {}
 
 
 class State(Struct, omit_defaults=True):

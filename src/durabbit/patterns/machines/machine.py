@@ -14,9 +14,10 @@ from durabbit.definitions.workflow import Workflow
 from durabbit.errors import ConfigurationError, InvalidPayload, WrongContext
 from durabbit.history import events as ev
 from durabbit.history.payloads import Codec
-from durabbit.patterns import private
-from durabbit.patterns.machines import calls, checks, diagram
-from durabbit.patterns.machines.blueprint import Blueprint, Call, State, Transition
+from durabbit.patterns import by_name, private
+from durabbit.patterns.by_name import Call
+from durabbit.patterns.machines import checks, diagram
+from durabbit.patterns.machines.blueprint import Blueprint, State, Transition
 from durabbit.patterns.machines.code import Code
 from durabbit.patterns.machines.image import Image
 from durabbit.patterns.machines.scheduler import Scheduler
@@ -68,21 +69,23 @@ class Machine(Workflow[[D], D], Generic[D]):
         self._activities: list[tuple[str, _AnyActivity]] = []
         self._declared_parts: dict[tuple[str, str], object] = {}
         self._timers: dict[tuple[str, object], str] = {}
-        self._refuse_retry()
+        self._refuse_successors()
 
     def options(self, *, token: object = None, **options: Unpack[WorkflowOptions]) -> Self:
         """A copy with other options. `token` is a token or a source, and belongs to the first pass."""
         changed = self._with(options)
         changed._first_token = self._first_token if token is None else token
-        changed._refuse_retry()
+        changed._refuse_successors()
         return changed
 
-    def _refuse_retry(self) -> None:
+    def _refuse_successors(self) -> None:
         if self._settings.retry is not retries.NEVER:
             raise self._wrong(
                 "it takes no `retry`, which would undo commands. "
                 "Give its actions one, and revive a terminated process with proceed()."
             )
+        if self._settings.cron:
+            raise self._wrong("it takes no `cron`. Start its processes with client.schedule(...).")
 
     # Declaring
 
@@ -189,7 +192,7 @@ class Machine(Workflow[[D], D], Generic[D]):
         if not isinstance(activity, Activity):
             raise self._wrong(f"{what} must be a function under @app.activity, not {activity!r}")
         self._activities.append((what, activity))
-        return calls.stored(activity)
+        return by_name.stored(activity)
 
     def _timer_name(self, state: str, after: object) -> str:
         """A state's transitions share a timer if they give the same duration or function."""

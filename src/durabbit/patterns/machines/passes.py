@@ -18,8 +18,9 @@ from msgspec import Raw, structs
 from durabbit.errors import ActivityFailed, PayloadTooLarge
 from durabbit.history import events as ev
 from durabbit.history.failures import Failure
-from durabbit.patterns.machines import calls
-from durabbit.patterns.machines.blueprint import AUTOMATIC, Call, Transition
+from durabbit.patterns import by_name, private
+from durabbit.patterns.by_name import Call
+from durabbit.patterns.machines.blueprint import AUTOMATIC, Transition
 from durabbit.patterns.machines.image import (
     ROOT,
     UNCHANGED,
@@ -236,7 +237,9 @@ class Pass:
         )
         where = f"{call.name!r} failed" + (f" in state {occasion.state!r}" if occasion.state else "")
         try:
-            return await calls.perform(call, data, occasion)
+            activity = by_name.activity(call)
+            args, _ = activity._signature.encode([data], {}, self._process.limit)
+            return await private.call_encoded(activity, args, occasion=occasion)
         except ActivityFailed as error:
             failure = Failure(error.error_type, error.message, error.traceback, error._answer)
             raise _Failed(Setback(where, failure, call.name, error.attempts)) from None

@@ -8,7 +8,18 @@ import pytest
 pytest.register_assert_rewrite(
     *(
         f"{__name__}.{module}"
-        for module in ("runs", "inbox", "steps", "tasks", "races", "store", "tokens", "transport")
+        for module in (
+            "runs",
+            "inbox",
+            "steps",
+            "tasks",
+            "lines",
+            "schedules",
+            "races",
+            "store",
+            "tokens",
+            "transport",
+        )
     )
 )
 

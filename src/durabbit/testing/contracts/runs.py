@@ -209,3 +209,8 @@ class RunCases:
         await store.revive([HOME])
         assert await is_now(store, await due_of(store, "stalled"))
         assert await due_of(store, "idle") is None
+
+    async def test_events_are_read_a_page_at_a_time(self, store: Store) -> None:
+        await start(store, "r", events=[b"0", b"1", b"2", b"3"])
+        assert await store.events("r", 1, 2) == [b"1", b"2"]
+        assert await store.events("r", 4, 2) == await store.events("absent", 0, 2) == []

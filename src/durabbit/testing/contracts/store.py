@@ -11,9 +11,11 @@ from durabbit.errors import ConfigurationError, Unavailable
 from durabbit.ports.registry import store_for
 from durabbit.ports.store import Peer, Store
 from durabbit.testing.contracts.inbox import InboxCases
+from durabbit.testing.contracts.lines import LineCases
 from durabbit.testing.contracts.races import RaceCases
 from durabbit.testing.contracts.rows import APP, HOUR, NEVER, WORK, loaded, start
 from durabbit.testing.contracts.runs import RunCases
+from durabbit.testing.contracts.schedules import ScheduleCases
 from durabbit.testing.contracts.steps import StepCases
 from durabbit.testing.contracts.tasks import TaskCases
 
@@ -31,7 +33,7 @@ async def _opened(url: str) -> AsyncIterator[Store]:
 
 
 @pytest.mark.asyncio
-class StoreContract(RunCases, InboxCases, StepCases, TaskCases, RaceCases):
+class StoreContract(RunCases, InboxCases, StepCases, TaskCases, LineCases, ScheduleCases, RaceCases):
     """Subclass it with a fixture `store_url`, which names a store that holds no run, task or worker."""
 
     @pytest_asyncio.fixture

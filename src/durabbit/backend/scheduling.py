@@ -1,0 +1,86 @@
+"""Changes a schedule and starts its runs in one commit, so each firing starts once whoever dies."""
+
+import secrets
+from collections.abc import Callable
+from datetime import datetime
+
+from opentelemetry.trace import Span, SpanKind
+
+from durabbit.backend import launching, steering
+from durabbit.backend.backend import Backend
+from durabbit.errors import NotFound
+from durabbit.history import events as ev
+from durabbit.ports.store import NewRun, StoredSchedule
+from durabbit.schedules import rules
+from durabbit.schedules import state as states
+from durabbit.schedules.state import Firing, State
+from durabbit.telemetry import names, spans
+from durabbit.values import Overlap
+
+Edit = Callable[[State, datetime], object]
+
+
+async def read(backend: Backend, id: str) -> StoredSchedule:
+    if stored := await backend.store.schedule(backend.app, id):
+        return stored
+    raise NotFound(f"app {backend.app!r} has no schedule with the id {id!r}")
+
+
+async def create(backend: Backend, id: str, state: State) -> bool:
+    return await _save(backend, id, 0, state, state.cursor, [])
+
+
+async def change(backend: Backend, id: str, edit: Edit = lambda state, now: None) -> list[Firing]:
+    """Apply the edit, then start what may start. The edit is repeated if another process comes first."""
+    while True:
+        stored = await read(backend, id)
+        state, now = states.read(id, stored.body), ev.moment(stored.now)
+        await refresh(backend, state)
+        edit(state, now)
+        await _clear_the_way(backend, id, state)
+        starts: list[tuple[Firing, NewRun, Span]] = []
+        while len(starts) < rules.STARTS_AT_ONCE and (firing := rules.next_to_start(state)):
+            starts.append((firing, *_new_run(backend, id, state, firing, now)))
+        if await _save(backend, id, stored.version, state, now, [new for _, new, _ in starts]):
+            break
+    for _, new, span in starts:
+        spans.end(span)
+        backend.wake(new.run_id, new.route)
+    return [firing for firing, _, _ in starts]
+
+
+async def refresh(backend: Backend, state: State) -> None:
+    if state.running:
+        rules.note_outcomes(
+            state, await backend.store.outcomes([each.run_id or "" for each in state.running])
+        )
+
+
+async def _save(
+    backend: Backend, id: str, version: int, state: State, now: datetime, runs: list[NewRun]
+) -> bool:
+    due = rules.due(state, now)
+    return await backend.store.save_schedule(
+        backend.app, id, version, ev.encode(state), due.timestamp() if due else None, runs
+    )
+
+
+async def _clear_the_way(backend: Backend, id: str, state: State) -> None:
+    if firings := rules.in_the_way(state):
+        stop = steering.cancel if state.spec.overlap is Overlap.CANCEL_PREVIOUS else steering.terminate
+        for firing in firings:
+            if run := await backend.store.find(backend.app, firing.id or "", firing.run_id):
+                await stop(backend, run, f"replaced by the next firing of schedule {id!r}", None)
+        await refresh(backend, state)
+
+
+def _new_run(backend: Backend, id: str, state: State, firing: Firing, now: datetime) -> tuple[NewRun, Span]:
+    spec, stamp = state.spec, firing.scheduled_at.isoformat().replace("+00:00", "Z")
+    by_hand = f"-{firing.cause}-{secrets.token_hex(3)}" if firing.cause in ("trigger", "backfill") else ""
+    firing.id, firing.run_id = f"{spec.id_prefix}-{stamp}{by_hand}", launching.new_run_id(now)
+    attributes = {names.ID: firing.id, names.SCHEDULE: id, names.WORKFLOW: spec.workflow}
+    span = spans.begin(f"fire {id}", None, attributes, kind=SpanKind.PRODUCER, link=state.last_trace)
+    started = launching.first_event(firing.id, firing.run_id, spec.workflow, spec.launch, now)
+    started.trace = state.last_trace = spans.carrier_of(span)
+    started.firing = ev.Firing(firing.scheduled_at, id, state.last_success is not None, state.last_result)
+    return launching.new_run(backend, started, spec.launch.labels, 1), span

@@ -1,0 +1,40 @@
+"""Why a run is not moving, and what in its history will hurt."""
+
+from durabbit.backend import steering
+from durabbit.backend.backend import Backend
+from durabbit.client import description
+from durabbit.diagnostics import antipatterns, findings
+from durabbit.diagnostics.findings import Finding
+from durabbit.history import events as ev
+from durabbit.history.bursts import BurstDetector
+from durabbit.ports.store import Run
+from durabbit.values import Status
+
+_FAILURES_WORTH_TELLING = 2
+
+
+async def diagnose(backend: Backend, run: Run) -> list[Finding]:
+    """What keeps it from moving comes first."""
+    events, detector = await steering.history(backend, run), BurstDetector()
+    for event in events:
+        detector.observe(event)
+    started = events[0]
+    assert isinstance(started, ev.RunStarted)
+    holding_back = await obstacles(backend, run)
+    return [*holding_back, *antipatterns.of_history(started, detector.worst, len(events))]
+
+
+async def obstacles(backend: Backend, run: Run) -> list[Finding]:
+    if run.outcome is not None:
+        return []
+    tasks = await backend.store.tasks(run.run_id)
+    found = [findings.paused()] if run.status == Status.PAUSED else []
+    if run.stall:
+        found.append(findings.stalled(run.stall))
+    for route in await description.unserved(backend, run, tasks):
+        found.append(findings.no_worker(route.noun, route.name, route.queue))
+    worst_last = sorted(description.pending_activities(tasks), key=lambda activity: activity.attempt)
+    for activity in {each.name: each for each in worst_last}.values():
+        if activity.attempt > _FAILURES_WORTH_TELLING and activity.last_error:
+            found.append(findings.failing_activity(activity.name, activity.attempt - 1, activity.last_error))
+    return found

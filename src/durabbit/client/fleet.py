@@ -1,0 +1,45 @@
+"""The workers of an app, as they last reported themselves."""
+
+from dataclasses import dataclass
+from datetime import datetime
+
+from durabbit.backend import routes, tickets
+from durabbit.backend.backend import Backend
+from durabbit.backend.routes import Route
+from durabbit.history import events as ev
+
+
+@dataclass(frozen=True)
+class WorkerInfo:
+    host: str
+    pid: int
+    version: str
+    """Of durabbit."""
+    started_at: datetime
+    seen_at: datetime
+    slots: int
+    busy: int
+    queues: list[str]
+    workflows: list[str]
+    activities: list[str]
+
+
+async def workers(backend: Backend) -> list[WorkerInfo]:
+    found = [_described(tickets.read_worker(peer.info)) for peer in await backend.store.workers(backend.app)]
+    return sorted(found, key=lambda worker: (worker.host, worker.pid))
+
+
+def _described(stored: tickets.WorkerInfo) -> WorkerInfo:
+    served = [route for route in map(Route.parse, stored.routes) if not route.name.startswith("durabbit.")]
+    return WorkerInfo(
+        host=stored.host,
+        pid=stored.pid,
+        version=stored.version,
+        started_at=ev.moment(stored.started),
+        seen_at=ev.moment(stored.seen),
+        slots=stored.slots,
+        busy=stored.busy,
+        queues=sorted({route.queue for route in served}),
+        workflows=sorted({route.name for route in served if route.kind == routes.RUNS}),
+        activities=sorted({route.name for route in served if route.kind != routes.RUNS}),
+    )

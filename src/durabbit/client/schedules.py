@@ -1,0 +1,241 @@
+"""A client's handle on a schedule."""
+
+import itertools
+from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from typing import Any, Literal, TypeAlias, TypedDict, Unpack
+from zoneinfo import ZoneInfo
+
+from msgspec import structs
+
+from durabbit.backend import scheduling
+from durabbit.backend.backend import Backend
+from durabbit.definitions.workflow import BoundWorkflow, Workflow
+from durabbit.errors import ConfigurationError, InvalidSchedule, NotFound, suggest
+from durabbit.history import events as ev
+from durabbit.ports.store import StoredSchedule
+from durabbit.schedules import rules
+from durabbit.schedules import state as states
+from durabbit.schedules.state import Owed, Spec, State
+from durabbit.ticks import Calendar
+from durabbit.values import CatchUp, Duration, Overlap, choice, seconds
+
+Target: TypeAlias = Workflow[..., Any] | BoundWorkflow | str
+
+_UPCOMING = 5
+_PAGE = 200
+_INSTANT = timedelta(microseconds=1)
+_LONGEST_WINDOW = timedelta(days=3660).total_seconds()
+_YEARS = range(1970, 9000)
+
+
+class ScheduleOptions(TypedDict, total=False):
+    cron: str | None
+    every: Duration | None
+    timezone: str | ZoneInfo | None
+    overlap: Overlap | Literal["skip", "buffer", "concurrent", "cancel_previous", "terminate_previous"]
+    catch_up: CatchUp | Literal["skip", "one", "all"]
+    catch_up_window: Duration
+
+
+@dataclass(frozen=True)
+class FiringInfo:
+    scheduled_at: datetime
+    cause: str
+    """"tick", "catch_up", "trigger" or "backfill"."""
+    status: str
+    """"skipped", or its run's."""
+    id: str | None
+    """Its run's."""
+
+
+@dataclass(frozen=True)
+class ScheduleInfo:
+    id: str
+    workflow: str
+    cron: str | None
+    every: timedelta | None
+    timezone: str
+    overlap: Overlap
+    catch_up: CatchUp
+    paused: bool
+    next: list[datetime]
+    recent: list[FiringInfo]
+    """Oldest first."""
+    running: list[str]
+    """The ids of its open runs."""
+    waiting: int
+    """How many firings, or ranges of them, wait their turn."""
+    fired: int
+    skipped: int
+
+
+class Schedule:
+    def __init__(
+        self,
+        backend: Backend,
+        id: str,
+        resolve: Callable[[Target], Awaitable[tuple[str, ev.Launch, str | None]]],
+    ) -> None:
+        """`resolve` gives a workflow's name, launch and id."""
+        self.id = id
+        self._backend = backend
+        self._resolve = resolve
+
+    def __repr__(self) -> str:
+        return f"<Schedule {self.id!r}>"
+
+    async def describe(self) -> ScheduleInfo:
+        return await describe(self._backend, await scheduling.read(self._backend, self.id))
+
+    async def pause(self) -> None:
+        """Drop the ticks until `resume`. Open runs go on."""
+        await scheduling.change(self._backend, self.id, lambda state, now: setattr(state, "paused", True))
+
+    async def resume(self) -> None:
+        def resume(state: State, now: datetime) -> None:
+            if state.paused:
+                state.paused, state.cursor = False, max(state.cursor, now)
+
+        await scheduling.change(self._backend, self.id, resume)
+
+    async def update(self, workflow: Target | None = None, **options: Unpack[ScheduleOptions]) -> None:
+        """Change what is given, and keep the rest."""
+        target = {} if workflow is None else await self._target(workflow)
+        await scheduling.change(
+            self._backend,
+            self.id,
+            lambda state, now: _adopt(state, _changed(state.spec, target, options), now),
+        )
+
+    async def trigger(self) -> str | None:
+        """Fire now, even if paused. Returns the run's id, or None if `overlap` skips or delays it."""
+        started = await scheduling.change(
+            self._backend, self.id, lambda state, now: rules.offer(state, Owed(now, "trigger"))
+        )
+        return next((firing.id for firing in started if firing.cause == "trigger"), None)
+
+    async def backfill(self, start: datetime, end: datetime) -> int:
+        """Fire each tick from `start` to `end`, both included, in order. Returns how many there are."""
+        start, end = _aware(start, "start"), _aware(end, "end")
+        ticks: list[datetime] = []
+        if end < start:
+            raise InvalidSchedule(
+                f"the backfill's end, {end.isoformat()}, is before its start, {start.isoformat()}"
+            )
+
+        def owe(state: State, now: datetime) -> None:
+            calendar = state.spec.calendar
+            ticks[:] = itertools.islice(calendar.between(start - _INSTANT, end), rules.MAX_BACKFILL + 1)
+            if len(ticks) > rules.MAX_BACKFILL:
+                raise InvalidSchedule(
+                    f"the backfill's start and end take in more than {rules.MAX_BACKFILL} ticks. Split it."
+                )
+            if len(state.owed) >= rules.MAX_BUFFERED:
+                raise InvalidSchedule(
+                    f"schedule {self.id!r} has {rules.MAX_BUFFERED} firings waiting. Backfill later."
+                )
+            if ticks:
+                state.owed.append(Owed(ticks[0], "backfill", calendar, ticks[-1]))
+
+        await scheduling.change(self._backend, self.id, owe)
+        return len(ticks)
+
+    async def delete(self) -> None:
+        """Its open runs go on."""
+        await scheduling.read(self._backend, self.id)
+        await self._backend.store.delete_schedule(self._backend.app, self.id)
+
+    async def _declare(self, workflow: Target, options: ScheduleOptions) -> None:
+        blank = Spec(workflow="", launch=ev.Launch(), calendar=Calendar(), id_prefix="")
+        spec, backend = _changed(blank, await self._target(workflow), {"cron": None} | options), self._backend
+        now = ev.moment(await backend.store.now())
+        while not await scheduling.create(
+            backend, self.id, State(format=states.FORMAT, spec=spec, cursor=now)
+        ):
+            try:
+                await scheduling.change(backend, self.id, lambda state, now: _adopt(state, spec, now))
+                return
+            except NotFound:
+                continue
+
+    async def _target(self, workflow: Target) -> dict[str, Any]:
+        name, launch, id = await self._resolve(workflow)
+        if launch.cron:
+            raise InvalidSchedule(
+                f"workflow {name!r} has a cron of its own. Schedule it with .options(cron=None)."
+            )
+        return {"workflow": name, "launch": launch, "id_prefix": (id or self.id)[:200]}
+
+
+def _adopt(state: State, spec: Spec, now: datetime) -> None:
+    if spec.calendar != state.spec.calendar:
+        state.cursor = max(state.cursor, now)
+    state.spec = spec
+
+
+def _changed(spec: Spec, target: dict[str, Any], options: ScheduleOptions) -> Spec:
+    if unknown := min(options.keys() - ScheduleOptions.__optional_keys__, default=None):
+        raise InvalidSchedule(
+            f"a schedule has no option {unknown!r}. {suggest(unknown, ScheduleOptions.__optional_keys__)}"
+        )
+    try:
+        window = seconds(options.get("catch_up_window", spec.catch_up_window), "catch_up_window", zero=True)
+        return structs.replace(
+            spec,
+            calendar=_calendar(spec.calendar, options),
+            overlap=choice(Overlap, options.get("overlap", spec.overlap), "overlap"),
+            catch_up=choice(CatchUp, options.get("catch_up", spec.catch_up), "catch_up"),
+            catch_up_window=min(window, _LONGEST_WINDOW),
+            **target,
+        )
+    except ConfigurationError as error:
+        raise InvalidSchedule(str(error)) from None
+
+
+def _calendar(old: Calendar, options: ScheduleOptions) -> Calendar:
+    cron, every = options.get("cron"), options.get("every")
+    if cron is None and every is None:
+        cron, every = old.cron, old.every
+    names_zone = isinstance(cron, str) and "=" in cron
+    return Calendar.of(cron, every, options.get("timezone") or (None if names_zone else old.timezone))
+
+
+def _aware(value: object, what: str) -> datetime:
+    if not isinstance(value, datetime) or value.utcoffset() is None or value.year not in _YEARS:
+        raise InvalidSchedule(
+            f"the backfill's {what} must be a datetime with a time zone, from 1970 on, not {value!r}"
+        )
+    return value.astimezone(UTC)
+
+
+async def listed(backend: Backend) -> AsyncIterator[ScheduleInfo]:
+    after = ""
+    while page := await backend.store.schedules(backend.app, after, _PAGE):
+        for stored in page:
+            yield await describe(backend, stored)
+        after = page[-1].id
+
+
+async def describe(backend: Backend, stored: StoredSchedule) -> ScheduleInfo:
+    state = states.read(stored.id, stored.body)
+    await scheduling.refresh(backend, state)
+    spec, calendar = state.spec, state.spec.calendar
+    ticks = calendar.ticks(max(state.cursor, ev.moment(stored.now)))
+    return ScheduleInfo(
+        id=stored.id,
+        workflow=spec.workflow,
+        cron=calendar.cron,
+        every=timedelta(seconds=calendar.every) if calendar.every else None,
+        timezone=calendar.timezone,
+        overlap=spec.overlap,
+        catch_up=spec.catch_up,
+        paused=state.paused,
+        next=[*itertools.islice(ticks, 0 if state.paused else _UPCOMING)],
+        recent=[FiringInfo(each.scheduled_at, each.cause, each.status, each.id) for each in state.recent],
+        running=[each.id for each in state.running if each.id],
+        waiting=len(state.owed),
+        fired=state.fired,
+        skipped=state.skipped,
+    )

@@ -1,0 +1,94 @@
+"""Each kind of finding: its words, its evidence and its mitigation."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any
+
+from durabbit.history import bursts, limits
+from durabbit.history import events as ev
+
+
+class FindingKind(StrEnum):
+    ACTIVITY_BURST = "activity_burst"
+    CONTINUE_AS_NEW_IN_CRON = "continue_as_new_in_cron"
+    LARGE_HISTORY = "large_history"
+    NO_WORKER = "no_worker"
+    STALLED = "stalled"
+    FAILING_ACTIVITY = "failing_activity"
+    PAUSED = "paused"
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: FindingKind
+    message: str
+    mitigation: str
+    evidence: dict[str, Any]
+
+    def __str__(self) -> str:
+        return f"{self.kind}: {self.message} {self.mitigation}"
+
+
+def activity_burst(burst: ev.Burst) -> Finding:
+    return Finding(
+        FindingKind.ACTIVITY_BURST,
+        f"{burst.count} activities, such as {burst.name!r}, were scheduled and outstanding within "
+        f"{bursts.WINDOW.seconds} seconds, in the window from {burst.since.isoformat()} to "
+        f"{burst.until.isoformat()}.",
+        "Bound the fan-out with durabbit.batch(fn, items, limit=20). Add chunk=N to run N calls as one task, "
+        "or per_child=N to give each N items a child workflow with its own history.",
+        {"count": burst.count, "since": burst.since, "until": burst.until, "activity": burst.name},
+    )
+
+
+def continue_as_new_in_cron(cron: ev.Cron) -> Finding:
+    return Finding(
+        FindingKind.CONTINUE_AS_NEW_IN_CRON,
+        f"This cron series ({cron.calendar}) has continued as new {cron.continued} times. A continuation "
+        f"belongs to its firing and holds back the next: {cron.skipped} ticks have been skipped.",
+        "Return, and the next tick starts the next run. Carry state in the result, and read it with "
+        "durabbit.last_result. Or use a schedule, or loop in a child workflow.",
+        {"cron": str(cron.calendar), "continued": cron.continued, "skipped": cron.skipped},
+    )
+
+
+def large_history(events: int) -> Finding:
+    return Finding(
+        FindingKind.LARGE_HISTORY,
+        f"The history has {events} events. Replay slows as it grows, and its limit is {limits.MAX_EVENTS}.",
+        "Call continue_as_new when workflow_info().should_continue_as_new is true, or give durabbit.batch "
+        "a chunk or per_child.",
+        {"events": events},
+    )
+
+
+def no_worker(kind: str, name: str, queue: str) -> Finding:
+    return Finding(
+        FindingKind.NO_WORKER,
+        f"No worker knows {kind} {name!r} on queue {queue!r}.",
+        f"Start a worker whose app defines it, with --queue {queue}. The run waits until then.",
+        {kind: name, "queue": queue},
+    )
+
+
+def stalled(reason: str) -> Finding:
+    return Finding(
+        FindingKind.STALLED,
+        f"The run is stalled: {reason}",
+        "Deploy code that matches its history or mends the error, and it goes on by itself. Or terminate it.",
+        {"reason": reason},
+    )
+
+
+def failing_activity(name: str, failures: int, last_error: str) -> Finding:
+    return Finding(
+        FindingKind.FAILING_ACTIVITY,
+        f"Activity {name!r} has failed {failures} times and is being retried. Its last error: {last_error}",
+        "Mend what it depends on, or its code. If the error is an answer, list it in raises=. "
+        "Bound the retries with a stop strategy or total_timeout.",
+        {"activity": name, "failures": failures, "last_error": last_error},
+    )
+
+
+def paused() -> Finding:
+    return Finding(FindingKind.PAUSED, "The run is paused.", "Resume it, or cancel it.", {})

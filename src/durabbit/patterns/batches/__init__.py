@@ -1,0 +1,1 @@
+"""Bounded fan-out: a window of calls, which may be single items, chunks of them, or children."""

@@ -1,0 +1,86 @@
+"""Encodes a batch's items, groups them by number and size, and decodes what comes back for each."""
+
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+from msgspec import Raw
+
+from durabbit.definitions.activity import Activity
+from durabbit.definitions.workflow import Workflow
+from durabbit.errors import ActivityFailed, Error
+from durabbit.history import failures
+from durabbit.history.chunks import ItemEnd
+from durabbit.history.failures import Failure
+from durabbit.patterns.batches.window import Outcome
+
+Encoded: TypeAlias = Raw | Exception
+"""An item that cannot be stored fails alone, as its own call would."""
+
+
+class Grouping:
+    def __init__(
+        self,
+        fn: Activity[..., Any] | Workflow[..., Any],
+        args: Sequence[object],
+        max_payload: int,
+        *,
+        collect: bool,
+    ) -> None:
+        self._fn = fn
+        self._args = args
+        self._collect = collect
+        self._max_payload = max_payload
+        self.shared: list[Raw] = []
+        """`args`, encoded. Known once an item has been."""
+
+    def groups(self, items: Iterable[object], size: int) -> Iterator[list[Encoded]]:
+        """A group is cut short where it would be larger than a payload may be."""
+        group: list[Encoded] = []
+        weight = 0
+        for item in map(self._encode, items):
+            weight += (own := len(item) if isinstance(item, Raw) else 0)
+            if group and weight > self._max_payload:
+                yield group
+                group, weight = [], own
+            group.append(item)
+            if len(group) == size:
+                yield group
+                group, weight = [], 0
+        if group:
+            yield group
+
+    def _encode(self, item: object) -> Encoded:
+        try:
+            [raw, *self.shared], _ = self._fn._signature.encode((item, *self._args), {}, self._max_payload)
+        except Error as error:
+            return error
+        return raw
+
+    async def outcomes(
+        self, group: list[Encoded], perform: Callable[[list[Raw]], Awaitable[list[ItemEnd]]]
+    ) -> list[Outcome]:
+        stored = [item for item in group if isinstance(item, Raw)]
+        ends = iter(await perform(stored) if stored else ())
+        return [self._decode(next(ends)) if isinstance(item, Raw) else (None, item) for item in group]
+
+    def _decode(self, end: ItemEnd) -> Outcome:
+        fn = self._fn
+        if end.failure is None:
+            return fn._signature.result.decode(end.result) if self._collect else None, None
+        if end.attempts is None and end.failure.answer:
+            return None, failures.rebuild(end.failure.answer, (Error,)) or Error(end.failure.message)
+        raises = fn._settings.raises if isinstance(fn, Activity) else ()
+        return None, failures.error_of(end.failure, fn.name, end.attempts or 0, raises)
+
+
+def end_of(outcome: Outcome) -> ItemEnd:
+    """The way back, for a child that hands its items' outcomes to its parent."""
+    result, error = outcome
+    if error is None:
+        return ItemEnd(result)
+    if isinstance(error, ActivityFailed):
+        return ItemEnd(
+            failure=Failure(error.error_type, error.message, error.traceback, error._answer),
+            attempts=error.attempts,
+        )
+    return ItemEnd(failure=Failure(type(error).__name__, str(error), answer=failures.answer_of(error)))

@@ -1,0 +1,77 @@
+"""The stored body of a schedule. Fields may be added, with a default. Other changes need a new `FORMAT`."""
+
+from datetime import datetime
+from typing import Literal, TypeAlias
+
+import msgspec
+from msgspec import Raw, Struct
+
+from durabbit.errors import ConfigurationError
+from durabbit.history import events as ev
+from durabbit.ticks import Calendar
+from durabbit.values import CatchUp, Overlap
+
+FORMAT = 1
+
+Cause: TypeAlias = Literal["tick", "catch_up", "trigger", "backfill"]
+
+
+class Spec(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What its user declares."""
+
+    workflow: str
+    launch: ev.Launch
+    calendar: Calendar
+    id_prefix: str
+    overlap: Overlap = Overlap.SKIP
+    catch_up: CatchUp = CatchUp.ONE
+    catch_up_window: float = 86400.0
+
+
+class Owed(Struct, omit_defaults=True):
+    """A firing that waits its turn, or with `calendar` and `until` a range of them."""
+
+    at: datetime
+    cause: Cause = "tick"
+    calendar: Calendar | None = None
+    until: datetime | None = None
+
+
+class Firing(Struct, omit_defaults=True):
+    scheduled_at: datetime
+    cause: Cause
+    status: str
+    """"skipped", or its run's."""
+    id: str | None = None
+    """Its run's."""
+    run_id: str | None = None
+
+
+class State(Struct, kw_only=True, omit_defaults=True):
+    format: int
+    spec: Spec
+    cursor: datetime
+    """The ticks up to here have been dealt with."""
+    paused: bool = False
+    owed: list[Owed] = []
+    running: list[Firing] = []
+    recent: list[Firing] = []
+    fired: int = 0
+    skipped: int = 0
+    last_success: datetime | None = None
+    last_result: Raw = ev.NULL
+    last_trace: ev.Carrier | None = None
+
+
+def read(id: str, body: bytes) -> State:
+    try:
+        state = msgspec.json.decode(body, type=State)
+    except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
+        raise ConfigurationError(
+            f"schedule {id!r} cannot be read ({error}). If a newer durabbit wrote it, upgrade this process."
+        ) from None
+    if state.format > FORMAT:
+        raise ConfigurationError(
+            f"schedule {id!r} has the newer format {state.format}. Upgrade this process."
+        )
+    return state

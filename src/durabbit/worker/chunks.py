@@ -1,0 +1,93 @@
+"""Carries out a chunk: its items one at a time, each with its own attempts, and one record for them all."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+
+from msgspec import Raw
+
+from durabbit import pacing
+from durabbit.backend import tickets
+from durabbit.backend.clock import Clock
+from durabbit.backend.tickets import ItemProgress
+from durabbit.history import events as ev
+from durabbit.history.chunks import ItemEnd, write_ends
+from durabbit.worker.claims import Claim, Stop
+from durabbit.worker.verdicts import HandBack, Retry, Verdict
+
+TryItem = Callable[[list[Raw], ev.RetryState, str], Awaitable[Verdict]]
+"""Takes an item's arguments, the state of its retries, and its idempotency key."""
+
+
+class ChunkRunner:
+    def __init__(self, claim: Claim, call: ev.ActivityScheduled, clock: Clock, try_item: TryItem) -> None:
+        assert call.chunk is not None
+        self._claim = claim
+        self._call = call
+        self._chunk = call.chunk
+        self._clock = clock
+        self._try_item = try_item
+        self._items = tickets.read_progress(claim.task.progress).items or [
+            ItemProgress() for _ in call.chunk.items
+        ]
+        self._rate = min(filter(None, (call.rate, call.chunk.rate)), default=None)
+        self._next_start: float | None = None
+
+    async def run(self, *, starts: bool) -> Verdict:
+        """Without `starts` no item runs, and each is only judged: its worker was lost, or its time is up."""
+        claim, retry = self._claim, None
+        waiting = [index for index, item in enumerate(self._items) if item.end is None]
+        # The task was due when its first retry was, whatever this process's clock says.
+        due = max(self._clock.now(), min(self._items[index].retry_at for index in waiting))
+        for index in waiting:
+            item = self._items[index]
+            if starts and item.retry_at > due:
+                continue
+            if starts and not await self._keep_pace():
+                return HandBack(self._items)
+            claim.heartbeat = item.heartbeat
+            args = [self._chunk.items[index], *self._call.args]
+            verdict = await self._try_item(args, item.retry, f"{claim.task.id}:{index}")
+            item.heartbeat = claim.heartbeat
+            match verdict:
+                case ev.ActivityCompleted(result=result):
+                    self._items[index] = ItemProgress(ItemEnd(result if self._chunk.collect else ev.NULL))
+                case ev.ActivityFailed(failure=failure, attempts=attempts):
+                    self._items[index] = ItemProgress(ItemEnd(failure=failure, attempts=attempts))
+                case Retry():
+                    item.retry, item.retry_at = verdict.state, verdict.note.retry_at.timestamp()
+                    retry = retry or verdict
+                case HandBack():
+                    return HandBack(self._items)
+                case _:
+                    return verdict
+        return self._verdict(retry)
+
+    def _verdict(self, retry: Retry | None) -> Verdict:
+        call, items = self._call, self._items
+        if not (waits := [item.retry_at for item in items if item.end is None]):
+            result = write_ends([item.end for item in items if item.end])
+            now = ev.moment(self._clock.now())
+            return ev.ActivityCompleted(at=now, number=call.number, name=call.name, result=result)
+        if retry is None:
+            return HandBack(items, min(waits))
+        retry.note.retry_at = ev.moment(min(waits))
+        return Retry(retry.note, retry.state, items)
+
+    async def _keep_pace(self) -> bool:
+        """False if the worker must let the chunk go meanwhile."""
+        claim, now = self._claim, self._clock.now()
+        if self._rate is None or claim.cancelled:
+            return True
+        turn = pacing.next_turn(self._next_start, now)
+        self._next_start = turn + 1 / self._rate
+        if turn <= now:
+            return True
+        woken: asyncio.Queue[Stop | None] = asyncio.Queue()
+        alarm = self._clock.alarm(turn - now, lambda: woken.put_nowait(None))
+        claim.stop, claim.pacing = lambda why, reason: woken.put_nowait(why), True
+        try:
+            await woken.put(await woken.get())
+        finally:
+            alarm.cancel()
+            claim.stop, claim.pacing = None, False
+        return all(woken.get_nowait() in (None, Stop.CANCEL) for _ in range(woken.qsize()))

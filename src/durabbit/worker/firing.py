@@ -1,0 +1,38 @@
+"""Fires the schedules that are due. Every worker of the app does, and the store lets one of them win."""
+
+import asyncio
+from collections.abc import Sequence
+from datetime import datetime
+
+from durabbit.backend import scheduling
+from durabbit.backend.backend import Backend
+from durabbit.errors import ConfigurationError, NotFound
+from durabbit.schedules import rules
+from durabbit.schedules.state import State
+from durabbit.telemetry.logs import log
+
+
+class Firing:
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._watching_since = backend.now()
+        self._unreadable: set[str] = set()
+
+    async def fire(self, ids: Sequence[str]) -> int:
+        """Counts those that were dealt with."""
+        return sum(await asyncio.gather(*map(self._fire, ids)))
+
+    async def _fire(self, id: str) -> bool:
+        try:
+            await self._backend.persist(scheduling.change, self._backend, id, self._take_ticks)
+        except NotFound:
+            return False
+        except ConfigurationError as error:
+            if id not in self._unreadable:
+                self._unreadable.add(id)
+                log.error("a schedule is left for another worker: %s", error)
+            return False
+        return True
+
+    def _take_ticks(self, state: State, now: datetime) -> None:
+        rules.take_ticks(state, now, self._watching_since)
