@@ -9,6 +9,7 @@ from durabbit.client.process import Process
 from durabbit.client.run import Run
 from durabbit.client.schedules import Schedule, ScheduleInfo
 from durabbit.client.snapshots import Snapshot
+from durabbit.client.sync import SyncClient, SyncProcess, SyncRun
 from durabbit.definitions.activity import Activity
 from durabbit.definitions.handles import ChildRun, get
 from durabbit.definitions.messages import Query, Signal, Update
@@ -119,6 +120,9 @@ __all__ = [
     "Signal",
     "Snapshot",
     "Status",
+    "SyncClient",
+    "SyncProcess",
+    "SyncRun",
     "Unavailable",
     "Update",
     "UpdateRejected",

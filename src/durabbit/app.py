@@ -9,7 +9,9 @@ from typing import Any, ParamSpec, Protocol, TypeVar, Unpack, cast, overload
 
 from durabbit.backend.backend import Backend
 from durabbit.backend.clock import Clock
+from durabbit.client.bridge import Bridge
 from durabbit.client.client import Client
+from durabbit.client.sync import SyncClient
 from durabbit.definitions.activity import Activity
 from durabbit.definitions.catalog import Catalog
 from durabbit.definitions.options import (
@@ -177,6 +179,13 @@ class App:
         backend = self._backend(store, broker)
         async with backend.opened(wait=False):
             yield Client(self._catalog, backend)
+
+    def connect_sync(
+        self, *, store: str | None = None, broker: str | None = None, timeout: Duration | None = None
+    ) -> SyncClient:
+        """A client whose calls block, each for at most `timeout`. It connects on `with`, or on first use."""
+        limit = None if timeout is None else seconds(timeout, "timeout")
+        return SyncClient(Bridge(partial(self.connect, store=store, broker=broker), limit))
 
     @asynccontextmanager
     async def worker(

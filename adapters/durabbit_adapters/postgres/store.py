@@ -1,7 +1,8 @@
 """Turns each call of the store's port into one statement, whose arguments are arrays of columns."""
 
+import copy
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 from msgspec.structs import astuple
 
@@ -27,7 +28,7 @@ from durabbit.ports.store import (
 )
 from durabbit.values import Status
 from durabbit_adapters import sql
-from durabbit_adapters.postgres import inspection
+from durabbit_adapters.postgres import inspection, sharing
 from durabbit_adapters.postgres.database import Database, Fetch
 
 _REFUSED = ("full", "closed")
@@ -40,7 +41,7 @@ def _columns(width: int, rows: Sequence[tuple[Any, ...]]) -> list[tuple[Any, ...
 class PostgresStore:
     def __init__(self, url: str) -> None:
         self._database = Database(url)
-        self._fetch = self._database.fetch
+        self._fetch: Fetch = self._database.fetch
 
     async def open(self) -> str:
         return await self._database.open()
@@ -50,6 +51,14 @@ class PostgresStore:
 
     async def inspect(self) -> StoreReport:
         return await inspection.inspect(self._database)
+
+    async def enlist(self, connection: object, *, blocking: bool) -> tuple[Self, str]:
+        enlisted = copy.copy(self)
+        enlisted._fetch, transaction = await sharing.enlist(self._database, connection, blocking=blocking)
+        return enlisted, transaction
+
+    async def committed(self, transactions: Sequence[str]) -> list[bool | None]:
+        return [row[0] for row in await self._fetch("committed", transactions)]
 
     async def now(self) -> float:
         return float((await self._fetch("now"))[0][0])

@@ -10,12 +10,14 @@ from msgspec import Raw
 
 from durabbit.backend import launching, routes, steering
 from durabbit.backend.backend import Backend
+from durabbit.backend.transactions import Transactions
 from durabbit.client import description, fleet, schedules
 from durabbit.client.description import RunInfo
 from durabbit.client.pass_tokens import LinkedToken
 from durabbit.client.process import Process
 from durabbit.client.run import Run
 from durabbit.client.schedules import Schedule, ScheduleInfo, ScheduleOptions, Target
+from durabbit.client.transaction import Transaction
 from durabbit.client.waiting import Waiting
 from durabbit.definitions import options
 from durabbit.definitions.catalog import Catalog
@@ -46,6 +48,7 @@ class Client:
         self._catalog = catalog
         self._backend = backend
         self._waiting = Waiting(backend)
+        self._transactions = Transactions(backend)
 
     @overload
     async def start(self, workflow: Machine[R], data: R = ..., /) -> Process[R]: ...
@@ -91,6 +94,10 @@ class Client:
         if workflow is not None and not isinstance(workflow, Workflow):
             raise ConfigurationError(f"expected a function under @app.workflow, or nothing, not {workflow!r}")
         return self._handle(identifier(id, "a run's id"), workflow)
+
+    def within(self, connection: object) -> Transaction:
+        """Start and signal inside the transaction that is open on asyncpg's or SQLAlchemy's connection."""
+        return Transaction(self, connection)
 
     async def workflow(self, name: str) -> Workflow[..., Any]:
         """A workflow by its name, to give it options. Its code need not be in this app."""

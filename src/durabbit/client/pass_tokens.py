@@ -51,6 +51,10 @@ class LinkedToken:
             await backend.persist(commit)
 
 
+def any_linked() -> bool:
+    return bool(_linked)
+
+
 async def catch_up(backend: Backend, run_id: str, token: ev.PassToken) -> ev.PassToken:
     """For a worker in the caller's own process, where an activity's end must not overtake the firing."""
     linked = _linked.get((run_id, token.key))

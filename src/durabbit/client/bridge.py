@@ -1,0 +1,147 @@
+"""Runs a client on a thread of its own, for callers in any other thread, and again in each forked child."""
+
+import asyncio
+import atexit
+import concurrent.futures.thread  # Its hook for forks must run after ours, so be registered before.
+import contextlib
+import os
+import threading
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import AbstractAsyncContextManager
+from typing import TypeAlias, TypeVar
+
+from durabbit.client import pass_tokens
+from durabbit.client.client import Client
+from durabbit.errors import Unavailable, WrongContext
+from durabbit.runtime.instance import running_instance
+
+T = TypeVar("T")
+Connect: TypeAlias = Callable[[], AbstractAsyncContextManager[Client]]
+
+
+class Link:
+    """One open client, with its event loop and thread."""
+
+    def __init__(self, connect: Connect) -> None:
+        self.users: set[object] = set()
+        self.opened: concurrent.futures.Future[None] = concurrent.futures.Future()
+        self._stop: concurrent.futures.Future[None] = concurrent.futures.Future()
+        self._submitting = threading.Lock()
+        self._closing_error: Exception | None = None
+        self._thread = threading.Thread(target=self._run, args=[connect], name="durabbit-client", daemon=True)
+        self._thread.start()
+
+    def _run(self, connect: Connect) -> None:
+        try:
+            asyncio.run(self._serve(connect))
+        except Exception as error:
+            if self.opened.done():
+                self._closing_error = error
+            else:
+                self.opened.set_exception(error)
+
+    async def _serve(self, connect: Connect) -> None:
+        self._loop = asyncio.get_running_loop()
+        async with connect() as self.client:
+            self.opened.set_result(None)
+            await asyncio.wrap_future(self._stop)
+
+    @property
+    def has_failed(self) -> bool:
+        return self.opened.done() and self.opened.exception() is not None
+
+    def call(self, work: Callable[[Client], Awaitable[T]], timeout: float | None) -> T:
+        """The work has the caller's context, and so its trace. It is cancelled if the caller gives up."""
+
+        async def perform() -> T:
+            async with asyncio.timeout(timeout):
+                return await work(self.client)
+
+        with self._submitting:
+            if self._stop.done():
+                raise Unavailable("the client has been closed")
+            future = asyncio.run_coroutine_threadsafe(perform(), self._loop)
+        try:
+            return future.result()
+        except concurrent.futures.CancelledError:
+            raise Unavailable("the client was closed while this call waited") from None
+        finally:
+            future.cancel()
+
+    def close(self) -> None:
+        with self._submitting:
+            self._stop.set_result(None)
+        self._thread.join()
+        if self._closing_error:
+            raise self._closing_error
+
+
+class Bridge:
+    def __init__(self, connect: Connect, timeout: float | None) -> None:
+        self.timeout = timeout
+        self._connect = connect
+        self._is_closed = False
+
+    @contextlib.contextmanager
+    def linked(self) -> Iterator[Link]:
+        """Connects if this process has not yet, or could not last time."""
+        if running_instance():
+            raise WrongContext("workflow code cannot use a client. Call it in an activity.")
+        with _links.lock:
+            if self._is_closed:
+                raise Unavailable("the client has been closed")
+            link = _links.open.get(self)
+            if link is None or link.has_failed:
+                link = _links.open[self] = Link(self._connect)
+            link.users.add(user := object())
+        try:
+            link.opened.result(self.timeout)
+            yield link
+        finally:
+            link.users.discard(user)
+
+    def call(self, work: Callable[[Client], Awaitable[T]], timeout: float | None = None) -> T:
+        with self.linked() as link:
+            return link.call(work, self.timeout if timeout is None else timeout)
+
+    def close(self) -> None:
+        with _links.lock:
+            self._is_closed, link = True, _links.open.pop(self, None)
+        if link:
+            link.close()
+
+
+class _Links:
+    """This process's links. Neither a thread nor a connection survives a fork."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.open: dict[Bridge, Link] = {}
+        self._inherited: list[Link] = []
+
+    def before_fork(self) -> None:
+        """Close what is idle, so that the child inherits nothing. The next call connects again."""
+        self.lock.acquire()
+        for bridge, link in list(self.open.items()):
+            if not link.users and not pass_tokens.any_linked():
+                self.open.pop(bridge).close()
+
+    def in_parent(self) -> None:
+        self.lock.release()
+
+    def in_child(self) -> None:
+        # Were they collected, they would close connections that the parent is using.
+        self._inherited += self.open.values()
+        self.lock, self.open = threading.RLock(), {}
+
+    def at_exit(self) -> None:
+        for bridge in list(self.open):
+            with contextlib.suppress(RuntimeError):  # By now Python runs no executor, which a store may want.
+                bridge.close()
+
+
+_links = _Links()
+os.register_at_fork(
+    before=_links.before_fork, after_in_parent=_links.in_parent, after_in_child=_links.in_child
+)
+atexit.register(_links.at_exit)

@@ -1,0 +1,231 @@
+"""The client's calls without `await`. Each only passes its arguments over the bridge, and has no rule."""
+
+import contextlib
+import functools
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
+
+from durabbit.client.bridge import Bridge
+from durabbit.client.client import Client
+from durabbit.client.process import Process
+from durabbit.client.run import Run
+from durabbit.client.snapshots import Snapshot
+from durabbit.client.transaction import Transaction
+from durabbit.definitions.messages import Query, Signal, Update
+from durabbit.definitions.workflow import Workflow
+from durabbit.patterns.machines.machine import Machine
+from durabbit.ports import token_sources
+from durabbit.tokens import CancellationToken
+from durabbit.values import Duration, seconds
+
+P = ParamSpec("P")
+D = TypeVar("D")
+T = TypeVar("T")
+U = TypeVar("U")
+R = TypeVar("R", covariant=True)
+
+
+class _Twin:
+    """Stands for a client or a handle, which `twin_on` fits to the open client: a fork replaces that."""
+
+    def __init__(self, bridge: Bridge, twin_on: Callable[[Client], Any]) -> None:
+        self._bridge = bridge
+        self._twin_on = twin_on
+
+    def _call(self, work: Callable[[Any], Awaitable[T]], timeout: float | None = None) -> T:
+        return self._bridge.call(lambda client: work(self._twin_on(client)), timeout)
+
+
+@contextlib.contextmanager
+def _linked_here(source: object) -> Iterator[CancellationToken | None]:
+    """Some sources, such as a signal, can be linked only in the caller's thread."""
+    with contextlib.ExitStack() as stack:
+        token = CancellationToken()
+        if source is not None:
+            stack.callback(token_sources.link(source, token))
+        yield None if source is None else token
+
+
+def _blocking(
+    method: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]],
+) -> Callable[Concatenate[Any, P], T]:
+    @functools.wraps(method)
+    def call(self: _Twin, /, *args: Any, **kwargs: Any) -> T:
+        with contextlib.ExitStack() as stack:
+            if "token" in kwargs and kwargs.get("wait", True):  # Else its link must outlast this call.
+                kwargs["token"] = stack.enter_context(_linked_here(kwargs["token"]))
+            return self._call(lambda twin: method(twin, *args, **kwargs))
+
+    return call
+
+
+def _iterating(
+    method: Callable[Concatenate[Any, P], AsyncIterator[T]],
+) -> Callable[Concatenate[Any, P], Iterator[T]]:
+    @functools.wraps(method)
+    def iterate(self: _Twin, /, *args: Any, **kwargs: Any) -> Iterator[T]:
+        bridge = self._bridge
+        with bridge.linked() as link:
+            items = method(self._twin_on(link.client), *args, **kwargs)
+            while (item := link.call(lambda _: anext(items, None), bridge.timeout)) is not None:
+                yield item
+
+    return iterate
+
+
+class SyncRun(_Twin, Generic[R]):
+    """A `Run` whose calls block."""
+
+    def __init__(self, bridge: Bridge, run: Run[R]) -> None:
+        def run_on(client: Client) -> Run[R]:
+            run._backend, run._waiting = client._backend, client._waiting
+            return run
+
+        super().__init__(bridge, run_on)
+        self.id, self.created = run.id, run.created
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.id!r}>"
+
+    def result(self, cancel_on: object = None, *, timeout: Duration | None = None) -> R:
+        """Wait for the run to close. A `TimeoutError` leaves the run alone; `cancel_on` cancels it."""
+        limit = None if timeout is None else seconds(timeout, "timeout")
+        with _linked_here(cancel_on) as token:
+            result: R = self._call(lambda run: run.result(token), limit)
+        return result
+
+    describe = _blocking(Run.describe)
+    history = _blocking(Run.history)
+    cancel = _blocking(Run.cancel)
+    terminate = _blocking(Run.terminate)
+    pause = _blocking(Run.pause)
+    resume = _blocking(Run.resume)
+    delete = _blocking(Run.delete)
+
+    def reset(self, to: int | str | None = None, *, reason: str | None = None) -> Self:
+        self._call(lambda run: run.reset(to, reason=reason))
+        return self
+
+    @overload
+    def signal(self, signal: Signal[None], *, key: str | None = None) -> None: ...
+    @overload
+    def signal(self, signal: Signal[T], value: T, *, key: str | None = None) -> None: ...
+    @overload
+    def signal(self, signal: str, value: object = None, *, key: str | None = None) -> None: ...
+
+    def signal(self, signal: Any, value: object = None, *, key: str | None = None) -> None:
+        self._call(lambda run: run.signal(signal, value, key=key))
+
+    @overload
+    def query(self, query: Query[T], *, timeout: Duration = ...) -> T: ...
+    @overload
+    def query(self, query: str, *, timeout: Duration = ...) -> Any: ...
+
+    def query(self, query: Any, **options: Any) -> Any:
+        return self._call(lambda run: run.query(query, **options))
+
+    @overload
+    def update(self, update: Update[None, U], *, key: str | None = None) -> U: ...
+    @overload
+    def update(self, update: Update[T, U], value: T, *, key: str | None = None) -> U: ...
+    @overload
+    def update(self, update: str, value: object = None, *, key: str | None = None) -> Any: ...
+
+    def update(self, update: Any, value: object = None, *, key: str | None = None) -> Any:
+        return self._call(lambda run: run.update(update, value, key=key))
+
+
+class SyncProcess(SyncRun[D], Generic[D]):
+    """A `Process` whose calls block."""
+
+    def snapshot(self) -> Snapshot[D]:
+        return self._call(Process[D].snapshot)
+
+    command = _blocking(Process.command)
+    request_break = _blocking(Process.request_break)
+    proceed = _blocking(Process.proceed)
+    set_state = _blocking(Process.set_state)
+    migrate = _blocking(Process.migrate)
+
+
+class _Starter(_Twin):
+    @overload
+    def start(self, workflow: Machine[D], data: D = ..., /) -> SyncProcess[D]: ...
+    @overload
+    def start(self, workflow: Workflow[P, T], /, *args: P.args, **kwargs: P.kwargs) -> SyncRun[T]: ...
+    @overload
+    def start(self, workflow: str, /, *args: Any, **kwargs: Any) -> SyncRun[Any]: ...
+
+    def start(self, workflow: Workflow[..., Any] | str, /, *args: Any, **kwargs: Any) -> SyncRun[Any]:
+        return self._handle(self._call(lambda twin: twin.start(workflow, *args, **kwargs)))
+
+    def _handle(self, run: Run[T]) -> SyncRun[T]:
+        return (SyncProcess if isinstance(run, Process) else SyncRun)(self._bridge, run)
+
+
+class SyncTransaction(_Starter):
+    """Made by `client.within(connection)`. Its calls run in the caller's thread, as the connection needs."""
+
+    def _call(self, work: Callable[[Any], Awaitable[T]], timeout: float | None = None) -> T:
+        with self._bridge.linked() as link:
+            steps = work(self._twin_on(link.client)).__await__()
+            try:
+                next(steps)
+            except StopIteration as done:
+                result: T = done.value
+                return result
+            raise AssertionError("a call on a blocking connection waited for an event loop")
+
+    @overload
+    def signal(self, id: str, signal: Signal[None], *, key: str | None = None) -> None: ...
+    @overload
+    def signal(self, id: str, signal: Signal[T], value: T, *, key: str | None = None) -> None: ...
+    @overload
+    def signal(self, id: str, signal: str, value: object = None, *, key: str | None = None) -> None: ...
+
+    def signal(self, id: str, signal: Any, value: object = None, *, key: str | None = None) -> None:
+        self._call(lambda transaction: transaction.signal(id, signal, value, key=key))
+
+
+class SyncClient(_Starter):
+    """Made by `app.connect_sync()`. Any thread may use it and its handles, and so may a forked child."""
+
+    def __init__(self, bridge: Bridge) -> None:
+        super().__init__(bridge, lambda client: client)
+
+    def __enter__(self) -> Self:
+        with self._bridge.linked():
+            return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """For good. A client that is never closed is closed when the program ends."""
+        self._bridge.close()
+
+    @overload
+    def run(self, workflow: Workflow[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
+    @overload
+    def run(self, workflow: str, /, *args: Any, **kwargs: Any) -> Any: ...
+
+    def run(self, workflow: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return self._call(lambda client: client.run(workflow, *args, **kwargs))
+
+    @overload
+    def get(self, id: str) -> SyncRun[Any]: ...
+    @overload
+    def get(self, id: str, workflow: Machine[D]) -> SyncProcess[D]: ...
+    @overload
+    def get(self, id: str, workflow: Workflow[..., T]) -> SyncRun[T]: ...
+
+    def get(self, id: str, workflow: Any = None) -> SyncRun[Any]:
+        with self._bridge.linked() as link:
+            return self._handle(link.client.get(id, workflow))
+
+    def within(self, connection: object) -> SyncTransaction:
+        """Start and signal inside the transaction that is open on Django's or SQLAlchemy's connection."""
+        return SyncTransaction(self._bridge, lambda client: Transaction(client, connection, blocking=True))
+
+    workflow = _blocking(Client.workflow)
+    list = _iterating(Client.list)

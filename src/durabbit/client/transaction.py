@@ -1,0 +1,69 @@
+"""Starts and signals that commit with the caller's own transaction, or not at all."""
+
+import contextlib
+import copy
+from collections.abc import AsyncIterator
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, overload
+
+from durabbit.client.process import Process
+from durabbit.client.run import Run
+from durabbit.definitions.messages import Signal
+from durabbit.definitions.workflow import Workflow
+from durabbit.errors import ConfigurationError
+from durabbit.patterns.machines.machine import Machine
+
+if TYPE_CHECKING:
+    from durabbit.client.client import Client
+
+P = ParamSpec("P")
+R = TypeVar("R")
+T = TypeVar("T")
+
+
+class Transaction:
+    """Made by `client.within(connection)`."""
+
+    def __init__(self, client: "Client", connection: object, *, blocking: bool = False) -> None:
+        self._client = client
+        self._connection = connection
+        self._blocking = blocking
+
+    @contextlib.asynccontextmanager
+    async def _enlisted(self) -> AsyncIterator["Client"]:
+        """The client itself on another backend, so that each of its rules holds here too."""
+        async with self._client._transactions.joined(self._connection, blocking=self._blocking) as backend:
+            client = copy.copy(self._client)
+            client._backend = backend
+            yield client
+
+    @overload
+    async def start(self, workflow: Machine[R], data: R = ..., /) -> Process[R]: ...
+    @overload
+    async def start(self, workflow: Workflow[P, R], /, *args: P.args, **kwargs: P.kwargs) -> Run[R]: ...
+    @overload
+    async def start(self, workflow: str, /, *args: Any, **kwargs: Any) -> Run[Any]: ...
+
+    async def start(self, workflow: Workflow[..., Any] | str, /, *args: Any, **kwargs: Any) -> Run[Any]:
+        """The handle is an ordinary one, which finds its run once the transaction has committed."""
+        if isinstance(workflow, Machine) and workflow._first_token is not None:
+            raise ConfigurationError(
+                f"machine {workflow.name!r} cannot be started with a token inside your transaction, where "
+                f"its "
+                "firing would have no process to reach. Start it without one, or after the commit."
+            )
+        async with self._enlisted() as client:
+            run = await client.start(await client._resolve(workflow), *args, **kwargs)
+        run._backend = self._client._backend
+        return run
+
+    @overload
+    async def signal(self, id: str, signal: Signal[None], *, key: str | None = None) -> None: ...
+    @overload
+    async def signal(self, id: str, signal: Signal[T], value: T, *, key: str | None = None) -> None: ...
+    @overload
+    async def signal(self, id: str, signal: str, value: object = None, *, key: str | None = None) -> None: ...
+
+    async def signal(self, id: str, signal: Any, value: object = None, *, key: str | None = None) -> None:
+        """Signal the latest run with this id. It takes no step until the transaction ends."""
+        async with self._enlisted() as client:
+            await client.get(id).signal(signal, value, key=key)
