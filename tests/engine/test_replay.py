@@ -12,7 +12,7 @@ import pytest
 
 import durabbit
 from durabbit.worker import worker
-from tests.engine.harness import HOUR, events
+from tests.engine.harness import HOUR, events, pending
 from tests.support.waiting import becomes, eventually, kinds, reaches
 
 go = durabbit.Signal("go")
@@ -213,3 +213,30 @@ async def test_io_a_thread_or_an_endless_step_stalls_only_its_own_run(app, tmp_p
             await run.terminate()
         assert await client.run(job, "none") == "none"
     assert not (tmp_path / "written").exists()
+
+
+async def test_a_result_that_a_refused_step_has_seen_is_stored_as_unseen(embedded):
+    app, finish, stop = embedded.app(), asyncio.Event(), durabbit.Signal("stop")
+
+    @app.activity(cancel="abandon")
+    async def slow() -> None:
+        await finish.wait()
+
+    @app.workflow
+    async def impatient() -> None:
+        task = asyncio.create_task(slow())
+        await stop.receive()
+        task.cancel()
+
+    async with app.worker() as client:
+        run = await client.start(impatient)
+        await pending(run, "running")
+        await run.pause()  # The store refuses the step that takes the result.
+        await run.signal(stop)
+        await eventually(lambda: not client._backend.worker.runs.tasks)
+        finish.set()
+        await reaches(run, "activity_completed")
+        await run.resume()
+        await run.result()
+        assert [event.seen for event in await events(run, "activity_completed")] == [None]
+        await durabbit.testing.replay(app, await run.history())

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from itertools import zip_longest
 
+from msgspec import structs
+
 from durabbit.errors import NondeterminismError
 from durabbit.history import events as ev
 from durabbit.history.bursts import BurstDetector
@@ -166,7 +168,7 @@ class Execution:
             self._append(arrival, progress)
 
     def _feed(self, event: ev.Input, now: datetime, progress: Progress) -> None:
-        event.seen = now
+        event = structs.replace(event, seen=now)  # If the step is refused, the caller has more use for it.
         position = self.length
         self._append(event, progress)
         for command, _ in self.instance.feed(event, position):
