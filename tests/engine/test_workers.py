@@ -261,3 +261,37 @@ async def test_a_workers_loops_outlive_an_unexpected_error(embedded, monkeypatch
         await client.run(job)
     assert "disk I/O error" in caplog.text
     caplog.clear()
+
+
+async def test_a_signal_that_overtakes_the_answer_to_a_start(embedded):
+    app, go = embedded.app(), durabbit.Signal("go")
+
+    @app.workflow(id="run")
+    async def waiter() -> str:
+        await go.receive()
+        return "done"
+
+    async with app.worker() as client:
+        backend, stored, stepping, adopted = client._backend, *(asyncio.Event() for _ in range(3))
+        start, claim_runs = backend.start, backend.store.claim_runs
+
+        async def late_answer(new):
+            made = await start(new)
+            stored.set()
+            await stepping.wait()
+            return made
+
+        async def slow_claim(*args):
+            stepping.set()
+            await adopted.wait()
+            return await claim_runs(*args)
+
+        backend.start, backend.store.claim_runs = late_answer, slow_claim
+        starting = asyncio.create_task(client.start(waiter))
+        await stored.wait()
+        await client.get("run").signal(go)
+        run = await starting
+        adopted.set()
+        assert await run.result() == "done"
+        await eventually(lambda: not backend.worker.runs.tasks)
+        assert await kinds(run) == ["run_started", "run_entered", "signal_received", "run_completed"]

@@ -36,8 +36,11 @@ class Runs:
             await self._has_room.wait()
 
     def adopt(self, new: NewRun, started: ev.RunStarted) -> None:
+        known = (
+            new.run_id in self._cache
+        )  # A sweep or a message can overtake the store's answer to the start.
         run = self._activate(new.run_id)
-        if run.execution is None and not (run.woken or run.asks):
+        if not known:
             run.execution, run.route, run.seq = self._stepper.execution_of(started), new.route, 1
             run.adopted = True
         else:
