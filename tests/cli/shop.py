@@ -69,6 +69,14 @@ async def countdown(left: int) -> None:
         countdown.continue_as_new(left - 1)
 
 
+@app.workflow
+async def laps(left: int, wait: bool = True) -> None:
+    if wait:
+        await finish.receive()
+    if left:
+        laps.continue_as_new(left - 1, False)
+
+
 @app.activity(retry=None)
 async def read(path: str) -> str:
     return Path(path).read_text()

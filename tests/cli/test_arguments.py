@@ -55,6 +55,7 @@ async def test_broken_json_is_refused_with_its_position_and_a_hint(cli, idle, ty
         (["start", "ecko"], 1, "Did you mean 'echo'?"),
         (["start", "echo", "1", "--id", ""], 1, "the id of 'echo'"),
         (["start", "echo", "1", "--wiat"], 2, "No such option: --wiat"),
+        (["start", "--wiat", "echo", "1"], 2, "No such option: --wiat"),
         (["start", "echo", "1", "--label", "red"], 2, "--label takes KEY=VALUE"),
         (["list", "--label", "a=1", "--label", "a=2"], 2, "gives 'a' twice"),
         (["list", "--status", "done"], 1, "must be one of 'running'"),

@@ -56,6 +56,17 @@ async def test_describe_and_history_show_a_running_activity(cli, client, ledger)
     assert re.search(r'^2 .* activity_scheduled +work\("', (await cli("history", "j")).out, re.MULTILINE)
 
 
+async def test_diagnose_gives_each_finding_with_what_to_do(cli, idle):
+    await (run := await idle.start(shop.tally.options(id="t"))).pause()
+    paused, no_worker = (await cli("diagnose", "t", "--json")).json()
+    assert (paused["kind"], no_worker["kind"]) == ("paused", "no_worker")
+    assert no_worker["evidence"] == {"workflow": "tally", "queue": "default"}
+    *_, message, mitigation = (await cli("diagnose", "t")).succeeded().splitlines()
+    assert (message, mitigation.strip()) == (f"no_worker  {no_worker['message']}", no_worker["mitigation"])
+    await run.terminate()
+    assert (await cli("diagnose", "t")).succeeded() == "run 't' is terminated, with no findings\n"
+
+
 async def test_the_json_of_history_replays(cli, client, tmp_path):
     await client.run(shop.countdown.options(id="c"), 2)
     latest, whole = await cli("history", "c", "--json"), await cli("history", "c", "--json", "--earlier")

@@ -27,6 +27,22 @@ async def test_start_says_whether_it_made_the_run(cli, client):
     assert "exists already" in again.err
 
 
+async def test_start_takes_a_runs_options_and_a_signal(cli, client):
+    start = "start", "tally", "--id", "t", "--signal"
+    for signal in ("add=2", " add = 3"):
+        (await cli(*start, signal)).succeeded()
+    assert (await cli("query", "t", "total")).json() == 5
+    assert "'t'" in (await cli(*start, "finish", "--if-running", "Fail")).error()
+    assert (await cli(*start, "finish", "--wait")).json() == 5
+    assert (await cli(*start, "finish", "--wait", "--if-closed", "restart")).json() == 0
+    assert "timed out" in (await cli("start", "tally", "--timeout", "50ms", "--wait")).error()
+    assert "minute field" in (await cli("start", "tally", "--cron", "61 * * * *")).error()
+    (await cli("start", "echo", "1", "--id", "later", "--delay", "1h", "--queue", "spare")).succeeded()
+    [started] = await client.get("later").history()
+    assert (started.not_before - started.at).total_seconds() == 3600
+    assert started.queue == "spare"
+
+
 async def test_with_no_worker_a_start_is_kept_and_waits_say_why_they_end(cli, idle):
     started = await cli("start", "tally")
     id = started.succeeded().strip()
@@ -91,7 +107,18 @@ async def test_only_a_closed_run_is_deleted(cli, idle):
 
 
 async def test_an_unknown_id_is_named(cli, idle):
-    plain = ["result", "describe", "history", "cancel", "terminate", "pause", "resume", "reset", "delete"]
+    plain = [
+        "result",
+        "describe",
+        "diagnose",
+        "history",
+        "cancel",
+        "terminate",
+        "pause",
+        "resume",
+        "reset",
+        "delete",
+    ]
     named = ["signal", "query", "update"]
     for command in plain + named:
         arguments = ["ghost", "name"] if command in named else ["ghost"]

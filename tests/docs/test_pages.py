@@ -2,6 +2,7 @@ import re
 
 import pytest
 import typer
+from durabbit.diagnostics.findings import FindingKind
 
 from durabbit.cli.program import program
 from durabbit.definitions.options import ActivityOptions, WorkflowOptions
@@ -52,10 +53,16 @@ def test_the_readme_lists_every_page():
 
 def test_every_command_and_flag_is_documented():
     text = "".join(page.read_text() for page in PAGES)
-    for name, command in typer.main.get_command(program).commands.items():
+    commands = dict(typer.main.get_command(program).commands)
+    commands |= {f"schedule {name}": each for name, each in commands["schedule"].commands.items()}
+    for name, command in commands.items():
         assert re.search(rf"(`|durabbit ){name}\b", text), name
         flags = [each.opts[0] for each in command.params if each.opts[0].startswith("--")]
         assert not [flag for flag in flags if flag not in text], name
+
+
+def test_the_runbook_covers_every_finding():
+    assert not [kind for kind in FindingKind if f"`{kind}`" not in read("runbook")]
 
 
 def test_every_option_is_documented():

@@ -5,33 +5,38 @@ import json
 import os
 import re
 from collections.abc import Iterable
+from enum import StrEnum
 from typing import Annotated, Any, TypeAlias
 
 import typer
 from msgspec import Raw
+from typer.core import TyperCommand
+
+from durabbit.errors import ConfigurationError
+from durabbit.values import read_duration
 
 IdArgument: TypeAlias = Annotated[str, typer.Argument(metavar="ID", help="The run's id.")]
 JsonFlag: TypeAlias = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
 LabelOption: TypeAlias = Annotated[
     list[str] | None, typer.Option("--label", metavar="KEY=VALUE", help="May be repeated.")
 ]
+JsonArguments: TypeAlias = Annotated[list[str] | None, typer.Argument(metavar="JSON", help="Its arguments.")]
+KwargOption: TypeAlias = Annotated[
+    list[str] | None, typer.Option(metavar="NAME=JSON", help="A keyword argument. May be repeated.")
+]
+CronOption: TypeAlias = Annotated[str | None, typer.Option(metavar="EXPRESSION", help="Such as '0 2 * * *'.")]
+QueueOption: TypeAlias = Annotated[str | None, typer.Option(metavar="NAME", help="The workflow's queue.")]
 
-TAKES_JSON = {"ignore_unknown_options": True}
-"""The settings of a command with JSON arguments, so that -5 is a number and not an option."""
+_NEGATIVE_NUMBER = re.compile(r"-\d[\d.eE+-]*\s*")
 
-_UNITS = {
-    spelling: length
-    for length, spellings in {
-        0.001: "ms msec msecs millisecond milliseconds",
-        1: "s sec secs second seconds",
-        60: "m min mins minute minutes",
-        3600: "h hr hrs hour hours",
-        86400: "d day days",
-    }.items()
-    for spelling in spellings.split()
-}
-_NUMBER = r"\d+(?:\.\d*)?|\.\d+"
-_PART = re.compile(rf"({_NUMBER})\s*({'|'.join(_UNITS)})(?![a-z])\s*")
+
+class TakesJson(TyperCommand):
+    """A command with JSON arguments, for which -5 is a number and not an option."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        return super().parse_args(
+            ctx, [f" {each}" if _NEGATIVE_NUMBER.fullmatch(each) else each for each in args]
+        )
 
 
 class UsageError(typer.TyperException):
@@ -40,16 +45,29 @@ class UsageError(typer.TyperException):
 
 def duration(typed: str | float) -> float:
     """In seconds."""
-    clean = str(typed).strip().lower()
-    if re.fullmatch(_NUMBER, clean):
-        return float(clean)
-    if not clean or _PART.sub("", clean):
-        raise typer.BadParameter(f"{typed!r} is not a duration. Write it like 30, 30s, 500ms or 1h30m.")
-    return sum(float(amount) * _UNITS[unit] for amount, unit in _PART.findall(clean))
+    try:
+        return read_duration(str(typed))
+    except ConfigurationError as error:
+        raise typer.BadParameter(str(error)) from None
 
 
 def duration_option(help: str) -> Any:
     return typer.Option(parser=duration, metavar="DURATION", help=help)
+
+
+def choice_option(kind: type[StrEnum], help: str) -> Any:
+    """The engine reads the value, so that the same spellings work here and in code."""
+    return typer.Option(metavar="CHOICE", help=f"{help}: {', '.join(kind)}.", autocompletion=lambda: [*kind])
+
+
+def given(**flags: object) -> dict[str, Any]:
+    return {name: value for name, value in flags.items() if value is not None}
+
+
+def call(typed: list[str] | None, named: list[str] | None) -> tuple[list[Raw], dict[str, Raw]]:
+    """A workflow's arguments, by position and by keyword."""
+    args = [payload(each, f"argument {number}") for number, each in enumerate(typed or (), 1)]
+    return args, {key: payload(each, f"argument {key!r}") for key, each in pairs(named, "--kwarg").items()}
 
 
 def payload(typed: str, what: str) -> Raw:
@@ -58,8 +76,6 @@ def payload(typed: str, what: str) -> Raw:
         with contextlib.suppress(RecursionError):  # The engine names its limit.
             json.loads(typed, parse_int=str)
     except json.JSONDecodeError as error:
-        if option := re.match(r"--?[A-Za-z][\w-]*", typed):
-            raise UsageError(f"No such option: {option[0]}") from None
         problem = error.msg.removesuffix(" at")
         raise UsageError(
             f"{what} is not JSON: {problem} at line {error.lineno}, column {error.colno}. "

@@ -1,6 +1,6 @@
 """A history as rows for people."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from msgspec import Raw
 
@@ -13,13 +13,22 @@ HEADER = ("#", "TIME", "EVENT", "DETAILS")
 _WIDTH = 120
 
 
-def rows(history: Iterable[ev.Event]) -> Iterator[tuple[str, ...]]:
-    position = 0
-    for event in history:
-        position = 0 if isinstance(event, ev.RunStarted) else position + 1
+class Rows:
+    """Call it with each event in turn."""
+
+    def __init__(self) -> None:
+        self._position = 0
+
+    def __call__(self, event: ev.Event) -> tuple[str, ...]:
+        self._position = 0 if isinstance(event, ev.RunStarted) else self._position + 1
         details = _details(event)
         shortened = details if len(details) <= _WIDTH else f"{details[: _WIDTH - 3]}..."
-        yield str(position), local_time(event.at, "milliseconds"), event.kind, shortened
+        return str(self._position), local_time(event.at, "milliseconds"), event.kind, shortened
+
+
+def aligned(row: Sequence[str]) -> str:
+    """For rows that are printed before the widest is known."""
+    return "{:<4}  {:<23}  {:<25}  {}".format(*row).rstrip()
 
 
 def _details(event: ev.Event) -> str:

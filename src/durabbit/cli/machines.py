@@ -7,7 +7,7 @@ import msgspec
 import typer
 
 from durabbit.cli import arguments, output
-from durabbit.cli.arguments import TAKES_JSON, IdArgument, JsonFlag
+from durabbit.cli.arguments import IdArgument, JsonFlag, TakesJson
 from durabbit.cli.starting import tell_obstacles
 from durabbit.cli.steering import report
 from durabbit.cli.target import Target, connected, targeted
@@ -26,7 +26,7 @@ _Key: TypeAlias = Annotated[
 ]
 
 
-@commands.command(context_settings=TAKES_JSON)
+@commands.command(cls=TakesJson)
 @connected
 async def command(
     client: Client,

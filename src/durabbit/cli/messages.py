@@ -5,7 +5,7 @@ from typing import Annotated, TypeAlias
 import typer
 
 from durabbit.cli import arguments, output
-from durabbit.cli.arguments import TAKES_JSON, IdArgument, JsonFlag
+from durabbit.cli.arguments import IdArgument, JsonFlag, TakesJson
 from durabbit.cli.starting import tell_obstacles
 from durabbit.cli.steering import report
 from durabbit.cli.target import connected
@@ -20,7 +20,7 @@ _Key: TypeAlias = Annotated[
 ]
 
 
-@commands.command(context_settings=TAKES_JSON)
+@commands.command(cls=TakesJson)
 @connected
 async def signal(
     client: Client,
@@ -49,7 +49,7 @@ async def query(
     output.json(await client.get(id).query(name, timeout=timeout))
 
 
-@commands.command(context_settings=TAKES_JSON)
+@commands.command(cls=TakesJson)
 @connected
 async def update(
     client: Client,

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterable, Sequence
 from datetime import datetime
+from enum import StrEnum
 
 import msgspec
 
@@ -16,11 +17,14 @@ _COLOURS = {
     Status.COMPLETED: "green",
     Status.FAILED: "red",
     Status.TIMED_OUT: "red",
+    "ok": "green",
+    "warning": "yellow",
+    "failure": "bold red",
 }
 
 
 def line(message: str) -> None:
-    print(text.escaped(message))
+    print(text.escaped(message), flush=True)
 
 
 def json(value: object) -> None:
@@ -53,7 +57,7 @@ def table(rows: Iterable[Sequence[str]], header: Sequence[str] = ()) -> None:
     from rich.text import Text
 
     def cell(value: str) -> Text:
-        return Text(text.escaped(value), _COLOURS.get(value, "") if isinstance(value, Status) else "")
+        return Text(text.escaped(value), _COLOURS.get(value, "") if isinstance(value, StrEnum) else "")
 
     cells = [[Text(title, "bold") for title in header]] if header else []
     cells += [[cell(value) for value in row] for row in rows]

@@ -4,25 +4,41 @@ from collections.abc import Callable, Sequence
 
 import typer
 
-from durabbit.cli import daemon, machines, messages, reading, starting, steering, text
-from durabbit.cli.target import AppOption, BrokerOption, StoreOption, Target
+from durabbit.cli import (
+    daemon,
+    machines,
+    messages,
+    reading,
+    replaying,
+    schedules,
+    starting,
+    steering,
+    stopping,
+    text,
+    upkeep,
+)
+from durabbit.cli.target import group
 from durabbit.errors import Error
 
-program = typer.Typer(context_settings={"help_option_names": ["-h", "--help"]})
+program = group(
+    "durabbit",
+    "Durable, cancellable asyncio workflows on RabbitMQ and PostgreSQL.",
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 
-for topic in (daemon, starting, reading, messages, steering, machines):
+for topic in (
+    daemon,
+    starting,
+    reading,
+    messages,
+    stopping,
+    steering,
+    replaying,
+    upkeep,
+    schedules,
+    machines,
+):
     program.add_typer(topic.commands)
-
-
-@program.callback(invoke_without_command=True)
-def _before_the_command(
-    context: typer.Context, app: AppOption = None, store: StoreOption = None, broker: BrokerOption = None
-) -> None:
-    """Durable, cancellable asyncio workflows on RabbitMQ and PostgreSQL."""
-    context.obj = Target(app, store, broker)
-    if context.invoked_subcommand is None:
-        typer.echo(context.get_help())
-        raise typer.Exit(2)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -1,16 +1,18 @@
-"""`durabbit list`, `describe` and `history`."""
+"""`durabbit list`, `describe`, `diagnose` and `history`."""
 
 from collections.abc import Iterator
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from durabbit.cli import arguments, events, output, text
-from durabbit.cli.arguments import IdArgument, JsonFlag, LabelOption
+from durabbit.cli import events, following, output, text
+from durabbit.cli.arguments import IdArgument, JsonFlag
+from durabbit.cli.filters import Filter, filtered
+from durabbit.cli.starting import tell_obstacles
 from durabbit.cli.target import connected
 from durabbit.client.client import Client
 from durabbit.client.description import PendingActivity, RunInfo
-from durabbit.values import Status
+from durabbit.client.run import Run
 
 commands = typer.Typer()
 
@@ -19,25 +21,29 @@ _ROWS_FOR_PEOPLE = 100
 
 @commands.command("list")
 @connected
+@filtered
 async def list_runs(
     client: Client,
-    status: Annotated[str | None, typer.Option("--status", metavar="STATUS", help=", ".join(Status))] = None,
-    workflow: Annotated[str | None, typer.Option(metavar="NAME", help="Only its runs.")] = None,
-    label: LabelOption = None,
     limit: Annotated[
         int | None,
         typer.Option(min=1, metavar="N", help=f"By default {_ROWS_FOR_PEOPLE}, or all with --json."),
     ] = None,
     as_json: JsonFlag = False,
+    *,
+    chosen: Filter,
 ) -> None:
     """List the runs that match every filter, newest first."""
     limit = limit or (None if as_json else _ROWS_FOR_PEOPLE)
     runs: list[RunInfo] = []
-    async for run in client.list(status=status, workflow=workflow, labels=arguments.pairs(label, "--label")):
+    async for run in chosen.runs(client):
         if len(runs) == limit:
             text.tell(f"only the newest {limit} are shown. Raise --limit for more.")
             break
         runs.append(run)
+    show_runs(runs, as_json)
+
+
+def show_runs(runs: list[RunInfo], as_json: bool) -> None:
     if as_json:
         output.json_array(runs)
     elif runs:
@@ -59,20 +65,49 @@ async def describe(client: Client, id: IdArgument, as_json: JsonFlag = False) ->
 
 @commands.command()
 @connected
+async def diagnose(client: Client, id: IdArgument, as_json: JsonFlag = False) -> None:
+    """Say why a run is not moving, what in its history will hurt, and what to do."""
+    run = client.get(id)
+    findings = await run.diagnose()
+    if as_json:
+        output.json_array(findings)
+    elif findings:
+        output.table(row for each in findings for row in ((each.kind, each.message), ("", each.mitigation)))
+    else:
+        output.line(f"run {run.id!r} is {(await run.describe()).status}, with no findings")
+
+
+@commands.command()
+@connected
 async def history(
     client: Client,
     id: IdArgument,
     earlier: Annotated[
         bool, typer.Option("--earlier", help="Include what came before continue-as-new or a retry.")
     ] = False,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the run closes.")] = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Show a run's events. With --json, whole and as durabbit.testing.replay reads them."""
-    recorded = await client.get(id).history(earlier=earlier)
+    run = client.get(id)
+    if follow:
+        return await _follow(run, earlier, as_json)
+    recorded = await run.history(earlier=earlier)
     if as_json:
-        output.json_array(recorded)
-    else:
-        output.table(events.rows(recorded), events.HEADER)
+        return output.json_array(recorded)
+    return output.table(map(events.Rows(), recorded), events.HEADER)
+
+
+async def _follow(run: Run[Any], earlier: bool, as_json: bool) -> None:
+    await tell_obstacles(run)
+    row_of = events.Rows()
+    if not as_json:
+        output.line(events.aligned(events.HEADER))
+    async for event in following.follow(run, earlier=earlier):
+        if as_json:
+            output.json(event)
+        else:
+            output.line(events.aligned(row_of(event)))
 
 
 def _row(run: RunInfo) -> tuple[str, ...]:

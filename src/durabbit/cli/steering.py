@@ -12,29 +12,7 @@ from durabbit.client.run import Run
 
 commands = typer.Typer()
 
-_Reason: TypeAlias = Annotated[str | None, typer.Option(metavar="TEXT", help="Kept in the history.")]
-
-
-@commands.command()
-@connected
-async def cancel(client: Client, id: IdArgument, reason: _Reason = None, as_json: JsonFlag = False) -> None:
-    """Cancel a run. Its cleanup runs."""
-    run = client.get(id)
-    ended = await _how_it_ended(run)
-    await run.cancel(reason)
-    await report(run, ended or "was asked to cancel", as_json)
-
-
-@commands.command()
-@connected
-async def terminate(
-    client: Client, id: IdArgument, reason: _Reason = None, as_json: JsonFlag = False
-) -> None:
-    """Close a run at once, with no cleanup."""
-    run = client.get(id)
-    ended = await _how_it_ended(run)
-    await run.terminate(reason)
-    await report(run, ended or "was terminated", as_json)
+Reason: TypeAlias = Annotated[str | None, typer.Option(metavar="TEXT", help="Kept in the history.")]
 
 
 @commands.command()
@@ -67,7 +45,7 @@ async def reset(
             help="A position in the history, or a call's name. By default, what ended the run.",
         ),
     ] = None,
-    reason: _Reason = None,
+    reason: Reason = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Take a closed run up again from an earlier point."""
@@ -93,8 +71,3 @@ async def report(run: Run[Any], what_happened: str, as_json: bool) -> None:
         output.json(await run.describe())
     else:
         output.line(f"run {run.id!r} {what_happened}")
-
-
-async def _how_it_ended(run: Run[Any]) -> str | None:
-    info = await run.describe()
-    return f"had already ended: {info.status}" if info.closed_at else None

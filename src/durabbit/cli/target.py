@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import wraps
 from types import ModuleType
-from typing import Annotated, Concatenate, TypeAlias
+from typing import Annotated, Any, Concatenate, TypeAlias
 
 import typer
 
@@ -47,9 +47,14 @@ class Target:
     broker: str | None
 
     @property
+    def named(self) -> str:
+        """What `-A` or the variable says, if anything."""
+        return (self.app or os.environ.get("DURABBIT_APP", "")).strip()
+
+    @property
     def _reference(self) -> str:
-        if reference := (self.app or os.environ.get("DURABBIT_APP", "")).strip():
-            return reference
+        if self.named:
+            return self.named
         raise ConfigurationError("no app is given. Pass -A module:app, or set DURABBIT_APP.")
 
     def load(self) -> App:
@@ -70,6 +75,13 @@ class Target:
         hint = f" (try -A {module_name}:{others[0]})" if others else ""
         raise missing(f"module {module_name!r} has no durabbit.App called {attribute!r}{hint}")
 
+    def app_or_name(self) -> App:
+        """The app, with its code if `-A` names that."""
+        try:
+            return self.load()
+        except _NoSuchCode:
+            return App(self._reference)
+
     def run(self, work: Callable[[Client], Awaitable[None]]) -> None:
         """Do the work with a client, for which the app's name is enough."""
         try:
@@ -81,7 +93,7 @@ class Target:
             async with app.connect(store=self.store, broker=self.broker) as client:
                 # Otherwise a mistyped module would pass for an app that has no runs yet.
                 if no_code and not await _is_in_use(client):
-                    raise NotFound(f"{no_code}, and the store has no run or worker of an app of that name")
+                    raise NotFound(f"{no_code}, and the store has nothing of an app of that name")
                 await work(client)
 
         log_to_stderr(None, default=LogLevel.WARNING)
@@ -93,6 +105,7 @@ async def _is_in_use(client: Client) -> bool:
     store, app = client._backend.store, client._backend.app
     return bool(
         await store.workers(app)
+        or await store.schedules(app, "", 1)
         or await store.runs(app, status=None, workflow=None, labels={}, before=None, limit=1)
     )
 
@@ -109,6 +122,27 @@ def _import(name: str) -> ModuleType | None:
         raise ConfigurationError(f"module {name!r} cannot be imported: {cause}") from None
 
 
+def group(name: str, help: str, **settings: Any) -> typer.Typer:
+    """Commands that also take the three options before their name."""
+
+    def before_the_command(
+        context: typer.Context, app: AppOption = None, store: StoreOption = None, broker: BrokerOption = None
+    ) -> None:
+        context.obj = _nearest(context, app, store, broker)
+        if context.invoked_subcommand is None:
+            typer.echo(context.get_help())
+            raise typer.Exit(2)
+
+    return typer.Typer(
+        name=name, help=help, callback=before_the_command, invoke_without_command=True, **settings
+    )
+
+
+def _nearest(context: typer.Context, app: str | None, store: str | None, broker: str | None) -> Target:
+    before: Target = context.obj or Target(None, None, None)
+    return Target(app or before.app, store or before.store, broker or before.broker)
+
+
 def targeted(function: Callable[Concatenate[Target, ...], None]) -> Callable[..., None]:
     """Give a command the three options, which reach it as its first argument."""
 
@@ -120,8 +154,7 @@ def targeted(function: Callable[Concatenate[Target, ...], None]) -> Callable[...
         broker: BrokerOption = None,
         **own: object,
     ) -> None:
-        before: Target = context.obj
-        function(Target(app or before.app, store or before.store, broker or before.broker), **own)
+        function(_nearest(context, app, store, broker), **own)
 
     _, *own = inspect.signature(function).parameters.values()
     *shared, _ = inspect.signature(command).parameters.values()

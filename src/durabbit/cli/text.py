@@ -33,6 +33,10 @@ def unexpected(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}{place}"
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
+
+
 def tell(message: str) -> None:
     """A line for the person, on stderr, where a script's pipe does not get it."""
     print(escaped(message), file=sys.stderr, flush=True)

@@ -1,0 +1,192 @@
+"""Judges whether an app's store, workers, broker and queues are as they should be."""
+
+from collections.abc import AsyncIterator, Iterator, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+
+from durabbit.backend import messages, routes
+from durabbit.backend.backend import Backend
+from durabbit.backend.routes import Route
+from durabbit.cli import text
+from durabbit.cli.text import counted
+from durabbit.definitions.catalog import Catalog
+from durabbit.errors import Error
+from durabbit.ports.inspection import (
+    BrokerReport,
+    InspectableStore,
+    InspectableTransport,
+    QueueReport,
+    StoreReport,
+)
+from durabbit.values import Status
+
+_OVERDUE_SECONDS = 60
+_COUNTED = 1000
+
+
+class Verdict(StrEnum):
+    OK = "ok"
+    WARNING = "warning"
+    FAILURE = "failure"
+
+
+@dataclass(frozen=True)
+class Check:
+    subject: str
+    verdict: Verdict
+    message: str
+
+
+async def examine(catalog: Catalog, backend: Backend) -> list[Check]:
+    """One server that is away does not hide the state of the other."""
+    served: set[Route] = set()
+    found = await _until_failure("store", _store(catalog, backend, served))
+    return found + await _until_failure("broker", _broker(catalog, backend, served))
+
+
+async def _until_failure(subject: str, checks: AsyncIterator[Check]) -> list[Check]:
+    found = []
+    try:
+        async for check in checks:
+            found.append(check)
+    except Exception as error:
+        cause = str(error) if isinstance(error, Error) else text.unexpected(error)
+        found.append(Check(subject, Verdict.FAILURE, text.without_passwords(cause)))
+    return found
+
+
+async def _store(catalog: Catalog, backend: Backend, served: set[Route]) -> AsyncIterator[Check]:
+    """Adds to `served` what the live workers know."""
+    store = backend.store
+    try:
+        report = await store.inspect() if isinstance(store, InspectableStore) else None
+        if report:
+            yield _schema(report)
+            for hazard in report.hazards:
+                yield Check("store", Verdict.WARNING, hazard)
+            if report.version != report.latest:
+                return  # Opening it would migrate it.
+        backend.identity = await store.open()
+        if not report:
+            yield Check("store", Verdict.OK, "It answers.")
+        served.update(map(Route.parse, await backend.served_routes()))
+        for check in _workers(catalog, len(await store.workers(backend.app)), served):
+            yield check
+        with_tasks = [each.route for each in await store.backlog(backend.app)]
+        yield await _stalled(backend)
+        yield await _overdue(backend, sorted({*map(str, {*served, *_defined(catalog)}), *with_tasks}))
+    finally:
+        await store.close()
+
+
+def _schema(report: StoreReport) -> Check:
+    has = f"{report.server} has schema version {report.version}"
+    if report.version == report.latest:
+        return Check("store", Verdict.OK, f"{has}, the latest.")
+    if report.version > report.latest:
+        return Check("store", Verdict.FAILURE, f"{has}, and this durabbit knows {report.latest}. Upgrade it.")
+    if report.version == 0:
+        return Check(
+            "store",
+            Verdict.FAILURE,
+            f"{report.server} has no tables. Check the URL, or run `durabbit migrate`.",
+        )
+    return Check("store", Verdict.FAILURE, f"{has}, not {report.latest}. Run `durabbit migrate`.")
+
+
+def _defined(catalog: Catalog) -> Iterator[Route]:
+    for kind, definitions in (routes.RUNS, catalog.workflows), (routes.ACTIVITIES, catalog.activities):
+        for name, definition in definitions.items():
+            yield Route(catalog.app, definition._settings.queue, kind, name)
+
+
+def _workers(catalog: Catalog, alive: int, served: set[Route]) -> Iterator[Check]:
+    if not alive:
+        yield Check(
+            "workers", Verdict.FAILURE, f"App {catalog.app!r} has no worker. Start `durabbit worker`."
+        )
+        return
+    yield Check("workers", Verdict.OK, f"{counted(alive, 'worker')} alive.")
+    unknown = sorted(set(_defined(catalog)) - served)
+    for queue in sorted({each.queue for each in unknown}):
+        names = ", ".join(repr(each.name) for each in unknown if each.queue == queue)
+        advice = f"Start one with this code and --queue {queue}."
+        yield Check("workers", Verdict.WARNING, f"No worker knows {names} on queue {queue!r}. {advice}")
+
+
+async def _stalled(backend: Backend) -> Check:
+    stalled = await backend.store.runs(
+        backend.app, status=Status.STALLED, workflow=None, labels={}, before=None, limit=_COUNTED
+    )
+    if stalled:
+        advice = "See `durabbit list --status stalled`."
+        return Check("runs", Verdict.WARNING, f"{_at_least(len(stalled), 'run')} stalled. {advice}")
+    return Check("runs", Verdict.OK, "None is stalled.")
+
+
+async def _overdue(backend: Backend, on: Sequence[str]) -> Check:
+    store, now = backend.store, await backend.store.now()
+    horizon = now - _OVERDUE_SECONDS
+    if late := [*await store.due_runs(on, horizon, _COUNTED), *await store.due_tasks(on, horizon, _COUNTED)]:
+        oldest = min(late, key=lambda each: each.due)
+        _, queue, _, name = Route.parse(oldest.route)
+        return Check(
+            "backlog",
+            Verdict.WARNING,
+            f"{_at_least(len(late), 'task')} overdue. {name!r} on queue {queue!r} has waited "
+            f"{now - oldest.due:.0f} s. Add workers, unless a limit or a rate holds it back.",
+        )
+    return Check("backlog", Verdict.OK, f"Nothing has waited for a worker for {_OVERDUE_SECONDS} s.")
+
+
+def _at_least(number: int, noun: str) -> str:
+    return f"At least {counted(number, noun)}" if number >= _COUNTED else counted(number, noun)
+
+
+async def _broker(catalog: Catalog, backend: Backend, served: set[Route]) -> AsyncIterator[Check]:
+    transport = backend.transport
+    if isinstance(transport, InspectableTransport):
+        report = await transport.inspect(
+            sorted({each.transport_queue for each in {*served, *_defined(catalog)}})
+        )
+        yield Check("broker", Verdict.OK, f"{report.server} answers.")
+        for check in _queues(report, served):
+            yield check
+        return
+    try:
+        await transport.open()
+        await transport.send(transport.address, messages.pack(backend.identity, []), {})
+    finally:
+        await transport.close()
+    yield Check("broker", Verdict.OK, "The transport takes messages. It has no way to show its queues.")
+
+
+def _queues(report: BrokerReport, served: set[Route]) -> Iterator[Check]:
+    # A worker with no free slot stops consuming activities, so only a queue of runs must have a consumer.
+    consumed = {each.transport_queue for each in served if each.kind == routes.RUNS}
+    elsewhere = "Its workers have another broker, or cannot reach this one."
+    for key in sorted({each.transport_queue for each in served} - report.queues.keys()):
+        yield Check("queue", Verdict.FAILURE, f"{key} does not exist. {elsewhere}")
+    for key, queue in report.queues.items():
+        waiting, listening = counted(queue.messages, "message"), counted(queue.consumers, "consumer")
+        state = f"{queue.name} has {waiting} and {listening}."
+        if queue.conflict:
+            yield _conflict(queue)
+        elif key in consumed and not queue.consumers:
+            yield Check("queue", Verdict.FAILURE, f"{state} {elsewhere}")
+        else:
+            yield Check("queue", Verdict.OK, state)
+    if (dead := report.dead_letters) and dead.conflict:
+        yield _conflict(dead)
+    elif dead and dead.messages:
+        advice = "The workers' logs say why. No run depends on them."
+        yield Check(
+            "queue",
+            Verdict.WARNING,
+            f"{dead.name} has {counted(dead.messages, 'unusable message')}. {advice}",
+        )
+
+
+def _conflict(queue: QueueReport) -> Check:
+    advice = "Delete it, which loses no work, and the workers make it again."
+    return Check("queue", Verdict.FAILURE, f"{queue.name} was declared otherwise: {queue.conflict}. {advice}")

@@ -1,0 +1,93 @@
+"""The flags that pick runs, for the commands that work on many."""
+
+import inspect
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from functools import wraps
+from typing import Annotated, Any, TypeVar
+
+import typer
+
+from durabbit.cli import arguments, times
+from durabbit.cli.arguments import LabelOption, UsageError
+from durabbit.client.client import Client
+from durabbit.client.description import RunInfo
+from durabbit.values import Status, choice, identifier
+
+T = TypeVar("T")
+
+OPEN = (Status.RUNNING, Status.PAUSED, Status.STALLED)
+
+_DISORDER = timedelta(days=1)
+"""Runs are listed by when they were asked for, and a child can start later than that."""
+
+
+@dataclass(frozen=True)
+class Filter:
+    status: Status | None
+    workflow: str | None
+    labels: dict[str, str]
+    since: datetime | None
+    until: datetime | None
+
+    def __bool__(self) -> bool:
+        return any(vars(self).values())
+
+    async def runs(self, client: Client) -> AsyncIterator[RunInfo]:
+        """Newest first."""
+        async for run in self._listed(client, self.status):
+            if self.since and run.started_at < self.since - _DISORDER:
+                return
+            if self._in_time(run):
+                yield run
+
+    async def open_runs(self, client: Client) -> list[RunInfo]:
+        """Newest first. The store is asked by status, since most of its runs have closed."""
+        statuses = [each for each in OPEN if self.status in (None, each)]
+        found = {run.run_id: run for each in statuses async for run in self._listed(client, each)}
+        return [run for _, run in sorted(found.items(), reverse=True) if self._in_time(run)]
+
+    def _listed(self, client: Client, status: Status | None) -> AsyncIterator[RunInfo]:
+        return client.list(status=status, workflow=self.workflow, labels=self.labels)
+
+    def _in_time(self, run: RunInfo) -> bool:
+        return (self.since or run.started_at) <= run.started_at <= (self.until or run.started_at)
+
+
+def _filter(
+    *,
+    status: Annotated[
+        str | None,
+        typer.Option("--status", metavar="STATUS", help=", ".join(Status), autocompletion=lambda: [*Status]),
+    ] = None,
+    workflow: Annotated[str | None, typer.Option(metavar="NAME", help="Only its runs.")] = None,
+    label: LabelOption = None,
+    since: Annotated[str | None, typer.Option(metavar="TIME", help="Started then or later.")] = None,
+    until: Annotated[str | None, typer.Option(metavar="TIME", help="Started then or earlier.")] = None,
+) -> Filter:
+    # An empty value, as from a shell variable that is not set, is refused and never taken for no filter.
+    chosen = Filter(
+        None if status is None else choice(Status, status, "status"),
+        None if workflow is None else identifier(workflow, "--workflow"),
+        arguments.pairs(label, "--label"),
+        None if since is None else times.moment(since, "--since"),
+        None if until is None else times.moment(until, "--until", end_of_day=True),
+    )
+    if chosen.since and chosen.until and chosen.until < chosen.since:
+        raise UsageError(f"--until {until!r} is before --since {since!r}")
+    return chosen
+
+
+def filtered(function: Callable[..., T]) -> Callable[..., T]:
+    """Give a command the flags, which reach it as its keyword argument `chosen`."""
+    flags = inspect.signature(_filter).parameters
+
+    @wraps(function)
+    def command(*args: object, **own: object) -> T:
+        given: dict[str, Any] = {name: own.pop(name) for name in flags}
+        return function(*args, chosen=_filter(**given), **own)
+
+    own = [each for each in inspect.signature(function).parameters.values() if each.name != "chosen"]
+    vars(command)["__signature__"] = inspect.Signature([*own, *flags.values()])
+    return command

@@ -1,0 +1,43 @@
+"""A run's events as they are stored."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from itertools import takewhile
+from typing import Any
+
+from durabbit.cli import text
+from durabbit.client.run import Run
+from durabbit.errors import NotFound
+from durabbit.history import events as ev
+from durabbit.ports.store import Loaded
+from durabbit.values import Status
+
+_POLL_SECONDS = 0.25
+_ALL = -1
+
+
+async def follow(run: Run[Any], *, earlier: bool) -> AsyncIterator[ev.Event]:
+    """Goes on across continue-as-new and retries, until the run closes."""
+    backend, run_id = run._backend, (await run._locate()).run_id
+
+    async def load(position: int) -> Loaded:
+        if (loaded := await backend.persist(backend.load, (run_id, position))) is None:
+            raise NotFound(f"run {run.id!r} has been deleted")
+        return loaded
+
+    loaded = await load(_ALL if earlier else 0)
+    fresh, status = loaded.events, loaded.run.status
+    while loaded.run.outcome is None:
+        for body in fresh:
+            yield ev.decode(body)
+        if status != (status := loaded.run.status) and status != Status.RUNNING:
+            text.tell(f"run {run.id!r} is {status}")
+        await asyncio.sleep(_POLL_SECONDS)
+        loaded = await load(seen := loaded.run.seq)
+        fresh = loaded.events
+        if (missed := loaded.run.base - seen) > 0:  # A load begins with the latest history.
+            before = await backend.persist(backend.store.events, run_id, seen, missed)
+            fresh = [*takewhile(fresh[0].__ne__, before), *fresh]  # Retention may have taken some.
+    # What no step took comes before the end, as in a history that is read at once.
+    for body in sorted([*fresh, *loaded.inbox], key=lambda body: body == loaded.run.outcome):
+        yield ev.decode(body)

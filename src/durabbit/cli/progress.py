@@ -1,0 +1,19 @@
+"""A progress bar on stderr, if that is a terminal."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+
+
+@contextlib.contextmanager
+def bar(title: str, total: int) -> Iterator[Callable[[], None]]:
+    """Gives the function to call for each item that is done."""
+    from rich import progress  # It is slow to import, and a worker never needs it.
+    from rich.console import Console
+
+    columns = title, progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeRemainingColumn()
+    with progress.Progress(
+        *columns, console=Console(stderr=True), disable=not sys.stderr.isatty(), redirect_stdout=False
+    ) as shown:
+        task = shown.add_task(title, total=total)
+        yield lambda: shown.advance(task)

@@ -1,0 +1,78 @@
+"""Reads points in time as people type them."""
+
+import contextlib
+import re
+from datetime import UTC, date, datetime, time, timedelta, tzinfo
+
+from durabbit.cli.arguments import UsageError
+from durabbit.errors import ConfigurationError
+from durabbit.values import read_duration
+
+_DAYS = {"yesterday": -1, "today": 0, "tomorrow": 1}
+_DATES = ("%Y-%m-%d", "%Y/%m/%d", "%Y.%m.%d", "%Y%m%d", "%d %B %Y", "%d %b %Y", "%B %d %Y", "%b %d %Y")
+_YEAR_LAST = re.compile(r"\d{1,2}[/.-]\d{1,2}[/.-]\d{2}(\d{2})?")
+_CLOCK = re.compile(
+    r"""(?:^|\ |(?<=\d)t) (?P<hour>\d{1,2}) (?=:|\ ?[ap]m) (?P<rest>(?::\d\d){0,2} (?:[.,]\d+)?)
+    \ ?(?P<half>[ap]m)? \ ?(?P<utc>z|utc|gmt)? \ ?(?P<offset>[+-]\d\d(?::?\d\d)?)?$""",
+    re.VERBOSE,
+)
+_YEARS = range(1970, 9000)
+
+
+def moment(typed: str, what: str, *, zone: tzinfo | None = None, end_of_day: bool = False) -> datetime:
+    """A time with no offset is in `zone`, or else local. A date alone is its first instant, or its last."""
+    clean = " ".join(re.sub(r",(?!\d)| at ", " ", typed.lower()).split())
+    try:
+        found = _relative(clean) or _absolute(clean, zone, end_of_day)
+        if found.year in _YEARS:
+            return found.astimezone(UTC)
+        problem = "is not between 1970 and 9000"
+    except _Unclear as error:
+        problem = str(error)
+    except (ValueError, OverflowError):
+        problem = "is not a time. Write it like 2026-03-01, '2026-03-01 14:30', yesterday or '2h ago'"
+    raise UsageError(f"{what} {typed!r} {problem}.")
+
+
+class _Unclear(Exception):
+    """Why a text that is well formed still names no one time."""
+
+
+def _relative(clean: str) -> datetime | None:
+    now = datetime.now(UTC)
+    if clean.startswith("in "):
+        return now + timedelta(seconds=read_duration(clean.removeprefix("in ")))
+    if re.fullmatch(r"[^:]*[a-z]", clean):  # A bare number could as well be a year.
+        with contextlib.suppress(ConfigurationError):
+            return now - timedelta(seconds=read_duration(clean.removesuffix(" ago")))
+    return now if clean == "now" else None
+
+
+def _absolute(clean: str, zone: tzinfo | None, end_of_day: bool) -> datetime:
+    if (clock := _CLOCK.search(clean)) is None:
+        start = datetime.combine(_date(clean, zone) + timedelta(days=end_of_day), time(), zone)
+        return start.astimezone(UTC) - timedelta(microseconds=end_of_day)
+    hour = int(clock["hour"])
+    if clock["half"]:
+        if not 1 <= hour <= 12:
+            raise ValueError
+        hour = hour % 12 + (12 if clock["half"] == "pm" else 0)
+    offset = clock["offset"] or ("Z" if clock["utc"] else "")
+    of_day = time.fromisoformat(f"{hour:02}{clock['rest']}{offset}")
+    zone = of_day.tzinfo or zone
+    found = datetime.combine(_date(clean[: clock.start()] or "today", zone), of_day, zone)
+    if found.timestamp() != found.replace(fold=1).timestamp():
+        raise _Unclear("is skipped or repeated when the clocks change. Add its offset, such as +01:00")
+    return found
+
+
+def _date(clean: str, zone: tzinfo | None) -> date:
+    if clean in _DAYS:
+        return datetime.now(zone).date() + timedelta(days=_DAYS[clean])
+    if _YEAR_LAST.fullmatch(clean):
+        raise _Unclear("has the day or the month first, and they look alike. Write it like 2026-03-01")
+    if not clean.isdecimal() or len(clean) == len("20260301"):
+        for form in _DATES:
+            with contextlib.suppress(ValueError):
+                return datetime.strptime(re.sub(r"(?<=\d)(st|nd|rd|th)\b", "", clean), form).date()
+    raise ValueError
