@@ -1,0 +1,90 @@
+"""The changes that a form can ask for. Each is one call of the client."""
+
+import contextlib
+import hashlib
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from msgspec import Raw
+
+from durabbit.client.client import Client
+from durabbit.client.run import Run
+from durabbit.errors import ConfigurationError, InvalidPayload, RunClosed
+
+DONE = {
+    "cancel": "The run was asked to cancel.",
+    "terminate": "The run was terminated.",
+    "signal": "The signal was sent.",
+    "pause": "The run was paused.",
+    "resume": "The run was resumed.",
+    "reset": "The run was reset. This is the new run.",
+    "pause_schedule": "The schedule was paused.",
+    "resume_schedule": "The schedule was resumed.",
+    "trigger_schedule": "The schedule was triggered.",
+    "trigger_held": "The schedule was triggered, and its overlap policy skipped or delayed the firing.",
+}
+"""What a page says after each change. Only the key travels in a URL, so a link can put no words there."""
+
+
+async def on_run(run: Run[Any], action: str, form: Mapping[str, str]) -> None:
+    reason = form.get("reason", "").strip() or None
+    if action in ("cancel", "terminate") and (info := await run.describe()).closed_at:
+        raise RunClosed(f"run {run.id!r} had already ended: {info.status}")
+    match action:
+        case "cancel":
+            await run.cancel(reason)
+        case "terminate":
+            await run.terminate(reason)
+        case "signal":
+            await run.signal(form.get("name", ""), _json(form.get("value", "")), key=_key(form))
+        case "pause":
+            await run.pause()
+        case "resume":
+            await run.resume()
+        case "reset":
+            await run.reset(_point(form.get("to", "")), reason=reason)
+        case _:
+            raise ConfigurationError(f"a run has no action {action!r}")
+
+
+async def on_schedule(client: Client, id: str, action: str) -> str:
+    """Returns a key of DONE."""
+    schedule = client.get_schedule(id)
+    match action:
+        case "pause":
+            await schedule.pause()
+        case "resume":
+            await schedule.resume()
+        case "trigger":
+            if await schedule.trigger() is None:
+                return "trigger_held"
+        case _:
+            raise ConfigurationError(f"a schedule has no action {action!r}")
+    return f"{action}_schedule"
+
+
+def _key(form: Mapping[str, str]) -> str | None:
+    """A form that is sent twice signals once, unless its value was changed in between."""
+    once, value = form.get("once"), form.get("value", "")
+    return once and hashlib.sha256(f"{once} {value}".encode()).hexdigest()
+
+
+def _point(typed: str) -> int | str | None:
+    """The timeline writes a position with a # before it."""
+    digits = typed.strip().removeprefix("#")
+    return int(digits) if digits.isdecimal() and len(digits) < 20 else typed.strip() or None
+
+
+def _json(typed: str) -> Raw | None:
+    if not typed.strip():
+        return None
+    try:
+        with contextlib.suppress(RecursionError):  # The engine names its limit.
+            json.loads(typed, parse_int=str)
+    except json.JSONDecodeError as error:
+        raise InvalidPayload(
+            f"the value is not JSON: {error.msg.removesuffix(' at')} at line {error.lineno}, "
+            f'column {error.colno}. Text needs double quotes: "ada" or {{"name": "ada"}}.'
+        ) from None
+    return Raw(typed.strip().encode())

@@ -1,0 +1,77 @@
+"""Joins the guard, the pages and the connection into one ASGI app."""
+
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager
+
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.routing import Mount, Route
+from starlette.staticfiles import StaticFiles
+from starlette.types import Receive, Scope, Send
+
+from durabbit.app import App
+from durabbit.client.client import Client
+from durabbit.dashboard.connection import Connection
+from durabbit.dashboard.guard import Guard, Policy
+from durabbit.dashboard.pages import Pages
+from durabbit.errors import ConfigurationError, Error
+
+
+class Dashboard:
+    """Shows and steers the runs of an app, which may be given by its name or by an open client.
+
+    Unless it has a client, it connects at its first request. Every link is relative, so any prefix works.
+    """
+
+    def __init__(
+        self,
+        app: App | Client | str,
+        *,
+        store: str | None = None,
+        broker: str | None = None,
+        read_only: bool = False,
+        password: str | None = None,
+        allow_anonymous: bool = False,
+        allowed_hosts: Iterable[str] = (),
+        trace_url: str | None = None,
+    ) -> None:
+        policy = Policy.of(read_only, password, allow_anonymous, allowed_hosts)
+        self._connection = Connection(app, store, broker)
+        pages = Pages(self._connection, read_only, _checked_trace_url(trace_url))
+        # All pages lie side by side, which is what lets them link to each other by name alone.
+        self._app = Starlette(
+            routes=[
+                Route("/", pages.runs),
+                Route("/run", pages.run, methods=["GET", "POST"]),
+                Route("/event", pages.event),
+                Route("/schedules", pages.schedules, methods=["GET", "POST"]),
+                Route("/workers", pages.workers),
+                Mount("/static", StaticFiles(packages=[(__package__, "static")])),
+            ],
+            middleware=[Middleware(Guard, policy)],
+            exception_handlers={Error: pages.error, HTTPException: pages.error},
+            lifespan=self._lifespan,
+        )
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._app(scope, receive, send)
+
+    async def aclose(self) -> None:
+        """Close the connection that it made. A mounted app hears of no shutdown, so its host calls this."""
+        await self._connection.close()
+
+    @asynccontextmanager
+    async def _lifespan(self, _: Starlette) -> AsyncIterator[None]:
+        yield
+        await self.aclose()
+
+
+def _checked_trace_url(url: str | None) -> str | None:
+    url = (url or "").strip()
+    if url and not (url.lower().startswith(("http://", "https://")) and "{trace_id}" in url):
+        raise ConfigurationError(
+            "the trace URL must begin with http:// or https:// and hold {trace_id}, "
+            "as in http://localhost:16686/trace/{trace_id}"
+        )
+    return url or None

@@ -1,0 +1,78 @@
+"""Reads a bounded part of a history."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from datetime import datetime
+from typing import NamedTuple
+
+from durabbit.backend.backend import Backend
+from durabbit.errors import NotFound
+from durabbit.history import events as ev
+from durabbit.ports.store import Run
+
+PAGE = 200
+"""How many events a page of the timeline shows."""
+RECENT = 1000
+"""How many of the latest events are searched for what a run waits for."""
+
+
+class Entry(NamedTuple):
+    position: int
+    """Counted from the run's first history. Those in the inbox have the ones that they are next to take."""
+    event: ev.Event
+
+
+@dataclass(frozen=True)
+class Recent:
+    """One snapshot of a run, with the end of its current history."""
+
+    run: Run
+    now: datetime
+    started: ev.RunStarted
+    entries: list[Entry]
+    unseen: int
+    """How many events wait in the inbox. The first of them end `entries`."""
+
+    @property
+    def is_whole(self) -> bool:
+        return self.entries[0].position == self.run.base
+
+    @property
+    def events(self) -> list[ev.Event]:
+        return [entry.event for entry in self.entries]
+
+
+async def recent(backend: Backend, run: Run, count: int | None = RECENT) -> Recent:
+    """With no count, the whole of the current history."""
+    loaded = await backend.load((run.run_id, max(run.seq - count, 0) if count else 0))
+    if loaded is None:
+        raise NotFound(f"run {run.id!r} has been deleted")
+    run = loaded.run
+    entries = _entries(run.seq - len(loaded.events), loaded.events + loaded.inbox[:PAGE])
+    if run.outcome is not None and len(loaded.inbox) > PAGE and loaded.inbox[-1] == run.outcome:
+        entries += _entries(run.seq + len(loaded.inbox) - 1, [run.outcome])
+    first = entries[0] if entries[0].position == run.base else await entry(backend, run, run.base)
+    assert isinstance(first.event, ev.RunStarted)
+    return Recent(run, ev.moment(loaded.now), first.event, entries, len(loaded.inbox))
+
+
+async def page(backend: Backend, run: Run, before: int) -> list[Entry]:
+    """Fewer, or none, if retention has deleted earlier histories."""
+    before = min(before, run.seq)
+    start = max(before - PAGE, 0)
+    bodies = await backend.store.events(run.run_id, start, before - start)
+    return _entries(before - len(bodies), bodies)
+
+
+async def entry(backend: Backend, run: Run, position: int) -> Entry:
+    if position < run.seq:
+        found = _entries(position, await backend.store.events(run.run_id, position, 1))
+    else:
+        found = [each for each in (await recent(backend, run, 1)).entries if each.position == position]
+    if not found:
+        raise NotFound(f"run {run.id!r} has no event at position {position}")
+    return found[0]
+
+
+def _entries(start: int, bodies: Iterable[bytes]) -> list[Entry]:
+    return [Entry(position, ev.decode(body)) for position, body in enumerate(bodies, start)]

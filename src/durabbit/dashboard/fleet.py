@@ -1,0 +1,52 @@
+"""The workers that are alive, and the work that each queue holds for them."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Self
+
+from durabbit.backend import tickets
+from durabbit.backend.backend import Backend
+from durabbit.backend.routes import RUNS, Route
+
+
+@dataclass(frozen=True)
+class Fleet:
+    workers: dict[str, tickets.WorkerInfo]
+    """By address."""
+    serving: Counter[str]
+    """How many workers serve each route."""
+
+    @classmethod
+    async def read(cls, backend: Backend) -> Self:
+        peers = await backend.store.workers(backend.app)
+        workers = {peer.address: tickets.read_worker(peer.info) for peer in peers}
+        return cls(workers, Counter(route for each in workers.values() for route in each.routes))
+
+    def serves(self, route: str) -> bool:
+        return str(Route.parse(route).announced) in self.serving
+
+
+@dataclass(frozen=True)
+class Load:
+    route: Route
+    waiting: int
+    held: int
+    workers: int
+
+
+async def loads(backend: Backend, fleet: Fleet) -> list[Load]:
+    """Those that nobody serves come first, and then the longest."""
+    waiting, held = Counter[Route](), Counter[Route]()
+    for each in await backend.store.backlog(backend.app):
+        route = Route.parse(each.route).announced
+        waiting[route] += each.waiting
+        held[route] += each.held
+    idle = {
+        route
+        for route in map(Route.parse, fleet.serving)
+        if route.kind != RUNS and not route.name.startswith("durabbit.")
+    }
+    found = [
+        Load(route, waiting[route], held[route], fleet.serving[str(route)]) for route in {*waiting, *idle}
+    ]
+    return sorted(found, key=lambda load: (load.workers > 0, -load.waiting, -load.held, load.route))

@@ -1,0 +1,60 @@
+"""Values as people read them. All of it is plain text, which the templates escape."""
+
+import re
+from datetime import timedelta
+
+import msgspec
+from msgspec import Raw
+
+SHOWN_BYTES = 2000
+
+_UNITS = (("d", 86400), ("h", 3600), ("min", 60), ("s", 1))
+# What a browser would drop or obey: controls but tabs and line ends, and overrides of the writing direction.
+_INVISIBLE = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def visible(text: str) -> str:
+    return _INVISIBLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def words(name: str) -> str:
+    return name.replace("_", " ")
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}" + "s" * (number != 1)
+
+
+def length(delta: timedelta) -> str:
+    """In at most two units, side by side."""
+    seconds = abs(delta.total_seconds())
+    if seconds < 0.9995:
+        return f"{seconds * 1000:.0f} ms"
+    if seconds < 9.95:
+        return f"{round(seconds, 1):g} s"
+    rest = round(seconds)
+    parts: list[str] = []
+    for unit, size in _UNITS:
+        amount, rest = divmod(rest, size)
+        if amount or parts:
+            parts.append(f"{amount} {unit}" if amount else "")
+    return " ".join(parts[:2]).strip()
+
+
+def relative(ahead: timedelta) -> str:
+    """How far a moment is from now, coarsely enough to stand still while it is read."""
+    seconds = round(ahead.total_seconds())
+    if not seconds:
+        return "just now"
+    if abs(seconds) >= 120:
+        seconds = round(seconds / 60) * 60
+    text = length(timedelta(seconds=seconds))
+    return f"in {text}" if seconds > 0 else f"{text} ago"
+
+
+def payload(value: Raw | bytes) -> str:
+    """JSON as it is stored, so that no digit is lost. A large value is cut."""
+    if len(value) > SHOWN_BYTES:
+        start = bytes(memoryview(value)[:SHOWN_BYTES]).decode(errors="ignore")
+        return f"{start}… ({len(value):,} bytes in all)"
+    return msgspec.json.format(bytes(value), indent=2 if len(value) > 36 else 0).decode()

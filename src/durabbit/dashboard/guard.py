@@ -1,0 +1,168 @@
+"""Decides who may look and who may change things, and tells the browser to trust nothing else."""
+
+import base64
+import re
+import secrets
+from collections.abc import Iterable
+from dataclasses import dataclass
+from ipaddress import IPv4Address, IPv6Address, ip_address
+from typing import Self
+from urllib.parse import parse_qsl
+
+from starlette.datastructures import MutableHeaders
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import PlainTextResponse, Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from durabbit.errors import ConfigurationError
+
+_COOKIE = "durabbit_csrf"
+_TOKEN = re.compile(r"[0-9a-f]{32}")
+_HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9_-]+(?:\.[a-z0-9_-]+)*)\.?)(?::\d+)?")
+_MAX_FIELDS = 10
+_HEADERS = {
+    "content-security-policy": "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+    "connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'",
+    "cross-origin-resource-policy": "same-origin",
+    "referrer-policy": "same-origin",
+    "x-content-type-options": "nosniff",
+}
+
+
+@dataclass(frozen=True, repr=False)
+class Policy:
+    read_only: bool
+    password: str | None
+    allow_anonymous: bool
+    hosts: frozenset[str]
+
+    @classmethod
+    def of(cls, read_only: bool, password: str | None, allow_anonymous: bool, hosts: Iterable[str]) -> Self:
+        if password is not None and not password.strip():
+            raise ConfigurationError("the dashboard's password is empty. Give one, or leave it out.")
+        names = frozenset(map(_allowed_host, [hosts] if isinstance(hosts, str) else hosts))
+        return cls(read_only, password and password.strip(), allow_anonymous, names)
+
+    def admits(self, address: str) -> bool:
+        """Whether the dashboard may listen on this address, or answer a peer that has it."""
+        return bool(self.password) or self.allow_anonymous or _is_loopback(address)
+
+
+class Guard:
+    def __init__(self, app: ASGIApp, policy: Policy) -> None:
+        self._app = app
+        self._policy = policy
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":  # No route takes a WebSocket.
+            await self._app(scope, receive, send)
+            return
+
+        async def send_with_headers(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                headers = MutableHeaders(scope=message)
+                headers.update(_HEADERS)
+                headers.setdefault("cache-control", "no-cache" if "etag" in headers else "no-store")
+            await send(message)
+
+        await (self._refusal(Request(scope)) or self._app)(scope, receive, send_with_headers)
+
+    def _refusal(self, request: Request) -> Response | None:
+        policy = self._policy
+        if (peer := request.client and _ip(request.client.host)) and not policy.admits(str(peer)):
+            return PlainTextResponse(
+                "This dashboard answers only its own machine. Give it a password, or allow anonymous use.",
+                403,
+            )
+        if not self._knows_host(request):
+            return PlainTextResponse(
+                "This dashboard does not go by the name in the Host header. "
+                "Add that name with --allow-host, or to allowed_hosts.",
+                400,
+            )
+        if policy.password and not secrets.compare_digest(_password_of(request), policy.password.encode()):
+            challenge = {"www-authenticate": 'Basic realm="durabbit", charset="UTF-8"'}
+            return PlainTextResponse("Give the dashboard's password, with any user name.", 401, challenge)
+        if request.method in ("GET", "HEAD"):
+            return None
+        if policy.read_only:
+            return PlainTextResponse("This dashboard is read-only.", 403)
+        if not _is_from_our_page(request):
+            return PlainTextResponse("This dashboard takes changes only from its own pages.", 403)
+        return None
+
+    def _knows_host(self, request: Request) -> bool:
+        """Any other name may be one that a stranger's page has pointed at this address."""
+        name, server = _host_name(request.headers.get("host", "")), request.scope.get("server")
+        known = {"localhost", *self._policy.hosts, server and server[0]}
+        return name is not None and (name in known or _is_loopback(name))
+
+
+def csrf_token(request: Request) -> str:
+    """The browser's token, or a new one for it. A form must repeat it."""
+    kept = request.cookies.get(_COOKIE, "")
+    return kept if _TOKEN.fullmatch(kept) else secrets.token_hex(16)
+
+
+def keep_csrf_token(request: Request, response: Response, token: str) -> None:
+    # With no path, the cookie belongs to the prefix under which the browser sees the dashboard.
+    response.set_cookie(_COOKIE, token, path=None, httponly=True, secure=request.url.scheme == "https")
+
+
+async def read_form(request: Request, limit: int) -> dict[str, str]:
+    """The fields of a form that has the browser's token."""
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > limit:
+            raise HTTPException(413, f"The form takes more than {limit:,} bytes. Nothing was changed.")
+    try:
+        fields = dict(parse_qsl(body.decode(), errors="strict", max_num_fields=_MAX_FIELDS))
+    except ValueError as error:
+        raise HTTPException(400, f"The form cannot be read: {error}") from None
+    if not secrets.compare_digest(fields.pop("csrf", "").encode(), csrf_token(request).encode()):
+        raise HTTPException(403, "The form's CSRF token is not this browser's. Reload its page, and repeat.")
+    return fields
+
+
+def _is_from_our_page(request: Request) -> bool:
+    """Cookies do not keep ports apart, so the token alone would not stop a page on another port."""
+    if site := request.headers.get("sec-fetch-site"):
+        return site == "same-origin"
+    origin = request.headers.get("origin")
+    return origin is None or origin.partition("://")[2] == request.headers["host"].lower()
+
+
+def _password_of(request: Request) -> bytes:
+    scheme, _, encoded = request.headers.get("authorization", "").partition(" ")
+    try:
+        return base64.b64decode(encoded).partition(b":")[2] if scheme.lower() == "basic" else b""
+    except ValueError:
+        return b""
+
+
+def _ip(address: str) -> IPv4Address | IPv6Address | None:
+    """None for a name, or for a peer that is not on the network, such as a test's client."""
+    try:
+        parsed = ip_address(address)
+    except ValueError:
+        return None
+    return getattr(parsed, "ipv4_mapped", None) or parsed
+
+
+def _is_loopback(address: str) -> bool:
+    return (parsed := _ip(address)) is not None and parsed.is_loopback
+
+
+def _host_name(host: str) -> str | None:
+    match = _HOST.fullmatch(host.lower())
+    return match[1] or match[2] if match else None
+
+
+def _allowed_host(typed: str) -> str:
+    """Also from a URL, as it is copied from the address bar."""
+    host = re.sub(r"^\w+://|(?<=[^/:])/.*", "", typed.strip())
+    if name := _host_name(host) or _host_name(f"[{host}]"):
+        return name
+    raise ConfigurationError(f"an allowed host must be one whole name, like ops.example.com, not {typed!r}")

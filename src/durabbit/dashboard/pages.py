@@ -1,0 +1,156 @@
+"""What answers each URL."""
+
+import asyncio
+import secrets
+from collections.abc import Mapping
+
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import HTMLResponse, PlainTextResponse, RedirectResponse, Response
+
+from durabbit import errors
+from durabbit.backend import steering
+from durabbit.backend.backend import Backend
+from durabbit.client import schedules
+from durabbit.dashboard import actions, excerpts, fleet, guard, run_list, run_view
+from durabbit.dashboard.connection import Connection
+from durabbit.dashboard.fleet import Fleet
+from durabbit.dashboard.rendering import link, templates
+from durabbit.history import events as ev
+from durabbit.ports.store import Run
+from durabbit.values import identifier
+
+_SMALL_FORM = 64 * 1024
+_SCHEDULES = 50
+_STATUS_CODES = {
+    errors.NotFound: 404,
+    errors.AlreadyStarted: 409,
+    errors.RunClosed: 409,
+    errors.RunFull: 409,
+    errors.RunOpen: 409,
+    errors.PayloadTooLarge: 413,
+    errors.Unavailable: 503,
+}
+
+
+class Pages:
+    def __init__(self, connection: Connection, read_only: bool, trace_url: str | None) -> None:
+        self._connection = connection
+        self._read_only = read_only
+        self._trace_url = trace_url
+
+    async def runs(self, request: Request) -> Response:
+        backend = await self._backend()
+        workers = await Fleet.read(backend)
+        try:
+            filters = run_list.Filters.read(request.query_params)
+        except errors.ConfigurationError as error:
+            return self._page(request, "runs", error, filters=None, runs=None, fleet=workers)
+        runs = await run_list.read(backend, filters, workers)
+        return self._page(request, "runs", filters=filters, runs=runs, fleet=workers, now=backend.now())
+
+    async def run(self, request: Request) -> Response:
+        if request.method != "POST":
+            return await self._run_page(request, {"to": request.query_params.get("to", "")})
+        client, action = await self._connection.client(), request.query_params.get("act", "")
+        # A form spells a byte in up to three.
+        form = await guard.read_form(request, 3 * client._catalog.max_payload + _SMALL_FORM)
+        run = await _locate(client._backend, request)
+        handle = client._handle(run.id, None, run.run_id)
+        try:
+            await actions.on_run(handle, action, form)
+        except errors.Error as error:
+            return await self._run_page(request, form, error)
+        return RedirectResponse(link("run", id=run.id, run_id=handle._run_id, done=action), 303)
+
+    async def event(self, request: Request) -> Response:
+        backend = await self._backend()
+        position = _position(request, "position") or 0
+        entry = await excerpts.entry(backend, await _locate(backend, request), position)
+        return Response(ev.encode(entry.event), media_type="application/json")
+
+    async def schedules(self, request: Request) -> Response:
+        client, query = await self._connection.client(), request.query_params
+        if request.method == "POST":
+            await guard.read_form(request, _SMALL_FORM)
+            done = await actions.on_schedule(client, query.get("id", ""), query.get("act", ""))
+            return RedirectResponse(link("schedules", after=query.get("after"), done=done), 303)
+        backend, after = client._backend, query.get("after", "")
+        stored = await backend.store.schedules(
+            backend.app, after and identifier(after, "after"), _SCHEDULES + 1
+        )
+        found = await asyncio.gather(*(schedules.describe(backend, each) for each in stored[:_SCHEDULES]))
+        later = found[-1].id if len(stored) > _SCHEDULES else None
+        return self._page(request, "schedules", schedules=found, later=later, now=backend.now())
+
+    async def workers(self, request: Request) -> Response:
+        client = await self._connection.client()
+        loads = await fleet.loads(client._backend, await Fleet.read(client._backend))
+        return self._page(
+            request, "workers", workers=await client.workers(), loads=loads, now=client._backend.now()
+        )
+
+    def error(self, request: Request, error: Exception) -> Response:
+        if isinstance(error, HTTPException):
+            return PlainTextResponse(error.detail, error.status_code, error.headers)
+        return self._page(request, "error", error)
+
+    async def _backend(self) -> Backend:
+        return (await self._connection.client())._backend
+
+    async def _run_page(
+        self, request: Request, form: Mapping[str, str], error: Exception | None = None
+    ) -> Response:
+        backend = await self._backend()
+        run = await _locate(backend, request)
+        before, whole = _position(request, "before"), "whole" in request.query_params
+        view = await run_view.read(backend, run, before=before, whole=whole)
+        latest = await steering.locate(backend, run.id, None)
+        trace_link = self._trace_url and self._trace_url.replace("{trace_id}", view.trace_id or "")
+        return self._page(
+            request,
+            "run",
+            error,
+            view=view,
+            now=view.recent.now,
+            superseded=latest.run_id != run.run_id,
+            trace_link=trace_link,
+            form=form,
+            once=secrets.token_hex(16),
+        )
+
+    def _page(
+        self, request: Request, name: str, error: Exception | None = None, **context: object
+    ) -> Response:
+        token = guard.csrf_token(request)
+        status = _STATUS_CODES.get(type(error), 400) if isinstance(error, errors.Error) else 200
+        html = templates.get_template(f"{name}.html").render(
+            app=self._connection.app_name,
+            page=name,
+            query=request.query_params,
+            read_only=self._read_only,
+            csrf=token,
+            done=actions.DONE.get(request.query_params.get("done", "")),
+            error=error and str(error),
+            status_code=status,
+            is_get=request.method != "POST",
+            **context,
+        )
+        response = HTMLResponse(html, status)
+        guard.keep_csrf_token(request, response, token)
+        return response
+
+
+async def _locate(backend: Backend, request: Request) -> Run:
+    id, run_id = request.query_params.get("id", ""), request.query_params.get("run_id")
+    return await steering.locate(
+        backend, identifier(id, "a run's id"), identifier(run_id, "a run id") if run_id else None
+    )
+
+
+def _position(request: Request, name: str) -> int | None:
+    if (typed := request.query_params.get(name)) is None:
+        return None
+    if not typed.isdecimal() or len(typed) > 15:
+        raise errors.ConfigurationError(f"{name} must be a position in the history, not {typed[:50]!r}")
+    return int(typed)

@@ -1,0 +1,109 @@
+"""All that a run's page shows."""
+
+from dataclasses import dataclass
+from datetime import datetime
+
+from durabbit.backend.backend import Backend
+from durabbit.client import description, diagnosis
+from durabbit.client.description import RunInfo
+from durabbit.dashboard import axis, cancellation, diagram, excerpts, processes, timeline, waits
+from durabbit.dashboard.cancellation import CancellationPath
+from durabbit.dashboard.diagram import Diagram
+from durabbit.dashboard.excerpts import Recent
+from durabbit.dashboard.fleet import Fleet
+from durabbit.dashboard.timeline import OPEN, Step
+from durabbit.dashboard.waits import Wait
+from durabbit.diagnostics import antipatterns
+from durabbit.diagnostics.findings import Finding
+from durabbit.history import events as ev
+from durabbit.history.bursts import BurstDetector
+from durabbit.patterns.machines.image import Image
+from durabbit.ports.store import Run
+
+
+@dataclass(frozen=True)
+class TimelinePage:
+    steps: list[Step]
+    axis: dict[datetime, float]
+    end: datetime
+    """Where an open step's bar ends."""
+    start: int
+    stop: int | None
+    """With `start`, the range of its positions. None on the latest page."""
+
+
+@dataclass(frozen=True)
+class RunView:
+    recent: Recent
+    info: RunInfo
+    outcome: ev.Event | None
+    waits: list[Wait]
+    more_waits: int
+    findings: list[Finding]
+    cancellation: CancellationPath | None
+    image: Image | None
+    diagram: Diagram | None
+    timeline: TimelinePage
+    signals: list[str]
+    """The names of those that it has had lately."""
+    trace_id: str | None
+
+
+async def read(backend: Backend, run: Run, *, before: int | None, whole: bool) -> RunView:
+    recent = await excerpts.recent(backend, run, None if whole else excerpts.RECENT)
+    if not recent.is_whole and processes.is_process(recent):
+        recent = await excerpts.recent(backend, run, None)  # It continues as new often, so that is short.
+    image = processes.image_of(recent)
+    run, steps = recent.run, timeline.steps(recent.entries)
+    tasks = await backend.store.tasks(run.run_id) if run.outcome is None else []
+    shown_waits, more_waits = waits.of(recent, steps, tasks, image, await Fleet.read(backend))
+    return RunView(
+        recent=recent,
+        info=description.summary(run),
+        outcome=ev.decode(run.outcome) if run.outcome else None,
+        waits=shown_waits,
+        more_waits=more_waits,
+        findings=await _findings(backend, recent),
+        cancellation=cancellation.path_of(recent, steps),
+        image=image,
+        diagram=diagram.draw(image.blueprint) if image else None,
+        timeline=_latest_page(recent, steps) if before is None else await _page(backend, recent, before),
+        signals=sorted({event.name for event in recent.events if isinstance(event, ev.SignalReceived)}),
+        trace_id=_trace_id(recent.started),
+    )
+
+
+async def _findings(backend: Backend, recent: Recent) -> list[Finding]:
+    run, detector = recent.run, BurstDetector()
+    for event in recent.events:
+        detector.observe(event)
+    length = run.seq - run.base + recent.unseen
+    obstacles = await diagnosis.obstacles(backend, run)
+    return [*obstacles, *antipatterns.of_history(recent.started, detector.worst, length)]
+
+
+def _latest_page(recent: Recent, steps: list[Step]) -> TimelinePage:
+    """With the steps that began earlier and are open, or that ended on it."""
+    start = max(recent.run.seq - excerpts.PAGE, recent.run.base)
+    touched = [step for step in steps if step.entries[-1].position >= start]
+    lasting = [step for step in steps if step.entries[-1].position < start and step.state == OPEN]
+    shown = sorted([*lasting[: waits.SHOWN], *touched], key=lambda step: step.position)
+    return _with_axis(shown, recent.now, start, None)
+
+
+async def _page(backend: Backend, recent: Recent, before: int) -> TimelinePage:
+    before = min(before, recent.run.seq)
+    entries = await excerpts.page(backend, recent.run, before)
+    end = entries[-1].event.at if entries else recent.now
+    return _with_axis(timeline.steps(entries), end, before - len(entries), before)
+
+
+def _with_axis(steps: list[Step], end: datetime, start: int, stop: int | None) -> TimelinePage:
+    moments = [event.at for step in steps for _, event in step.entries]
+    moments += [moment for step in steps for moment in (step.since, step.until or end)]
+    return TimelinePage(steps, axis.percentages(moments), end, start, stop)
+
+
+def _trace_id(started: ev.RunStarted) -> str | None:
+    parts = (started.trace or {}).get("traceparent", "").split("-")
+    return parts[1] if len(parts) > 1 and parts[1].isalnum() else None

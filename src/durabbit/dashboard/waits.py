@@ -1,0 +1,151 @@
+"""What an open run waits for."""
+
+import heapq
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from enum import IntEnum
+
+from durabbit.backend import tickets
+from durabbit.backend.routes import Route
+from durabbit.client import description
+from durabbit.dashboard import formats
+from durabbit.dashboard.excerpts import Recent
+from durabbit.dashboard.fleet import Fleet
+from durabbit.dashboard.timeline import OPEN, Step
+from durabbit.history import events as ev
+from durabbit.patterns.machines import offers
+from durabbit.patterns.machines.image import Image
+from durabbit.ports.store import Run, Task
+from durabbit.values import ProcessStatus, Status
+
+SHOWN = 8
+
+
+class Concern(IntEnum):
+    BLOCKED = 0
+    TROUBLED = 1
+    CALM = 2
+
+
+@dataclass(frozen=True)
+class Wait:
+    kind: str
+    title: str
+    detail: str = ""
+    concern: Concern = Concern.CALM
+    error: str | None = None
+    until: tuple[str, datetime] | None = None
+    """What will happen, and when."""
+    since: datetime | None = None
+    other: tuple[str, str | None] | None = None
+
+
+def foremost(run: Run, tasks: Sequence[Task], fleet: Fleet, now: datetime) -> Wait | None:
+    """As far as that shows without the history."""
+    waits = [*_of_run(run, fleet), *_of_tasks(tasks, fleet, now)]
+    return min(waits, key=lambda wait: wait.concern, default=None)
+
+
+def of(
+    recent: Recent, steps: Sequence[Step], tasks: Sequence[Task], image: Image | None, fleet: Fleet
+) -> tuple[list[Wait], int]:
+    """The most worrying first, and how many more tasks, timers and children there are."""
+    if recent.run.outcome is not None:
+        return [], 0
+    waits = [*_of_run(recent.run, fleet), *_of_start(recent), *_of_tasks(tasks, fleet, recent.now)]
+    waits += _of_process(image) if image else _of_steps(steps)
+    if not waits and (recent.unseen or tasks):
+        waits.append(Wait("worker", "Its next step", "A worker is about to take it."))
+    elif not waits and recent.is_whole:
+        detail, last = "No activity, timer or child is open.", recent.entries[-1].event
+        waits.append(Wait("signal", "A signal or an update", detail, since=last.at))
+    waits.sort(key=lambda wait: wait.concern)
+    return waits[:SHOWN], max(len(waits) - SHOWN, 0) + max(len(tasks) - SHOWN, 0)
+
+
+def _of_run(run: Run, fleet: Fleet) -> Iterator[Wait]:
+    if run.status == Status.PAUSED:
+        yield Wait("pause", "To be resumed", "No code runs and no activity starts.", Concern.BLOCKED)
+    if run.stall:
+        yield Wait("alert", "A change to its code", "The run is stalled.", Concern.BLOCKED, run.stall)
+    if not fleet.serves(run.route):
+        yield Wait("worker", f"A worker for {run.workflow}", "None is running.", Concern.BLOCKED)
+
+
+def _of_start(recent: Recent) -> Iterator[Wait]:
+    started = recent.started
+    if not recent.is_whole or any(isinstance(event, ev.RunEntered) for event in recent.events):
+        return
+    if started.not_before and started.not_before > recent.now:
+        yield Wait(
+            "timer",
+            "Its next cron tick" if started.cron else "Its start",
+            until=("Starts", started.not_before),
+        )
+    elif started.replaces:
+        yield Wait("run", "The end of the run that it replaces:", other=(started.id, started.replaces))
+    else:
+        yield Wait("worker", "Its first step", "It is queued for a worker.")
+
+
+def _of_tasks(tasks: Sequence[Task], fleet: Fleet, now: datetime) -> Iterator[Wait]:
+    """A fan-out may have thousands, so only the most telling are decoded."""
+
+    def telling(task: Task) -> tuple[bool, bool, bool]:
+        return fleet.serves(task.route), task.progress is None, task.holder is None
+
+    for task in heapq.nsmallest(SHOWN, tasks, key=telling):
+        for activity in description.pending_activities([task]):
+            yield _of_activity(activity, task, fleet, now)
+
+
+def _of_activity(activity: description.PendingActivity, task: Task, fleet: Fleet, now: datetime) -> Wait:
+    attempt, until = f"Attempt {activity.attempt}", None
+    concern = Concern.TROUBLED if activity.last_error else Concern.CALM
+    if worker := fleet.workers.get(task.holder or ""):
+        verb = "has been told to stop" if task.cancelled else "is running"
+        detail = f"{attempt} {verb} on {worker.host}, pid {worker.pid}."
+        if task.heartbeat:
+            detail += f" Last heartbeat: {formats.payload(task.heartbeat)}"
+    elif task.holder and ev.moment(task.due) > now:
+        detail, concern = f"The worker of attempt {activity.attempt} has left.", Concern.TROUBLED
+        until = "Its lease ends", ev.moment(task.due)
+    elif not fleet.serves(task.route):
+        detail, concern = f"No worker serves it on queue {activity.queue}.", Concern.BLOCKED
+    elif activity.retry_at:
+        detail, until = f"Attempt {activity.attempt - 1} failed.", ("Next attempt", activity.retry_at)
+    elif task.cancelled:
+        detail = "It is being cancelled."
+    elif Route.parse(task.route).gate:
+        detail = f"{attempt} waits its turn under the activity's limit or rate."
+    else:
+        detail = f"{attempt} waits its turn on queue {activity.queue}."
+    since = ev.moment(tickets.read_ticket(task.body).issued)
+    return Wait("activity", f"Activity {activity.name}", detail, concern, activity.last_error, until, since)
+
+
+def _of_steps(steps: Sequence[Step]) -> Iterator[Wait]:
+    for step in steps:
+        if step.state != OPEN:
+            continue
+        if isinstance(timer := step.first, ev.TimerStarted):
+            detail = "A sleep, or the timeout of another wait, such as that for a signal."
+            yield Wait("timer", step.title, detail, until=("Fires", timer.due))
+        elif step.kind == "child":
+            title = f"Child {step.title}" if step.other else "A child"
+            yield Wait("child", title, since=step.since, other=step.other)
+
+
+def _of_process(image: Image) -> Iterator[Wait]:
+    if image.root.status is ProcessStatus.ERROR:
+        detail = "Its last pass failed. Mend the cause, and call proceed or set_state."
+        yield Wait("alert", "To be told to proceed", detail, Concern.BLOCKED, "".join(image.errors[-1:]))
+    for branch, transition in offers.on_offer(image):
+        whom = f" For {', '.join(transition.actors)}." if transition.actors else ""
+        yield Wait(
+            "signal", f"Command “{transition.command}”", f"From {branch.state} to {transition.target}.{whom}"
+        )
+    for branch in image.branches.values():
+        for due in branch.deadlines.values():
+            yield Wait("timer", f"The deadline of {branch.state}", until=("Fires", due))
