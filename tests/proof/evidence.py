@@ -45,6 +45,11 @@ class Effect:
     told: Told | None = None
     ended: Ended | None = None
 
+    @property
+    def undisturbed_until(self):
+        """When it was told to stop, or ended."""
+        return entry.at if (entry := self.told or self.ended) else math.inf
+
 
 @dataclass
 class Evidence:
@@ -56,16 +61,21 @@ class Evidence:
     """The seconds within which a cancellation must reach an attempt on a worker that nothing disturbs."""
     promptness: float | None = None
     """Given if there was no fault at all: the seconds within which a run must see what happens to it."""
+    clock_stepped: bool = False
+    """Whether the store's clock has been set forward or back."""
     queued: dict[str, int] = field(default_factory=dict)
     """How many messages each of the broker's queues still holds."""
 
     def __post_init__(self):
+        self.was_reset = {event.source for record in self.runs for event in record.all(ev.RunReset)}
         # A run that was reset begins with a copy, to which most rules do not apply.
         self.records = [record for record in self.runs if not record.all(ev.RunReset)]
         self.by_run_id = {record.row.run_id: record for record in self.runs}
         self.by_id = _grouped(sorted(self.records, key=lambda each: each.row.generation), lambda r: r.row.id)
         self.calls = _grouped((each for each in self.entries if isinstance(each, Called)), lambda c: c.id)
-        self.disturbances = [each for each in self.entries if isinstance(each, Disturbed)]
+        self.disturbances = sorted(
+            (each for each in self.entries if isinstance(each, Disturbed)), key=lambda each: each.at
+        )
         effects = {}
         for position, entry in enumerate(self.entries):
             if isinstance(entry, Began):
@@ -76,11 +86,29 @@ class Evidence:
                 effects[entry.effect].ended, effects[entry.effect].last = entry, position
         self.effects = effects
         self.effects_by_key = _grouped(effects.values(), lambda effect: effect.began.key)
+        # The key of a chunk's item is its task's id and its index.
+        self.effects_by_task = _grouped(
+            effects.values(), lambda each: ":".join(each.began.key.split(":")[:2])
+        )
 
     def may_have_lost_lease(self, effect, until):
         """The manual promises nothing of such an attempt, other than that its result is refused."""
         began = effect.began
         return any(each.covers(began.process, began.at - self.lease, until) for each in self.disturbances)
+
+    def may_have_begun_blindly(self, effect):
+        """A process can be frozen between its last look at a lease and the activity's first line."""
+        began = effect.began
+        blinding = (each for each in self.disturbances if not each.only_cut_off)
+        return any(each.covers(began.process, began.at - self.lease, began.at) for each in blinding)
+
+    def deadline_to_tell(self, effect, since):
+        """News must reach the attempt in the first stretch for which its worker is left alone."""
+        since = max(since, effect.began.at)
+        for each in self.disturbances:
+            if each.covers(effect.began.process, since, since + self.delivery):
+                since = math.inf if each.until is None else each.until + self.lease / 3
+        return since + self.delivery
 
     def was_calm(self, since, until):
         return not any(each.covers(each.victim, since, until) for each in self.disturbances)
@@ -103,7 +131,9 @@ async def is_settled(store, app):
         if await store.runs(app.name, status=status, workflow=None, labels={}, before=None, limit=1):
             return False
     settings = Settings.of(app._catalog)
-    return not await store.due_tasks([*settings.run_routes, *settings.activity_routes], 1e11, 1)
+    return not await store.due_tasks(
+        [*settings.run_routes, *settings.activity_routes, *settings.pulled_routes], 1e11, 1
+    )
 
 
 def _grouped(items, key):

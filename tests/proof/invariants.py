@@ -1,5 +1,6 @@
 """The checker. Each rule reads the evidence, and yields a run's id and a sentence for each breach."""
 
+import math
 from collections import Counter
 from itertools import pairwise
 from typing import NamedTuple
@@ -10,7 +11,7 @@ import durabbit
 import durabbit.testing
 from durabbit.backend.tickets import task_id
 from durabbit.history import events as ev
-from tests.proof import workflows
+from tests.proof import stories, workflows
 
 RULES = []
 
@@ -66,7 +67,7 @@ def _calls(evidence, *verbs):
 
 
 def _effects(evidence, record, number):
-    return evidence.effects_by_key.get(task_id(record.row.run_id, number), [])
+    return evidence.effects_by_task.get(task_id(record.row.run_id, number), [])
 
 
 # Runs
@@ -152,9 +153,10 @@ def a_child_is_the_one_its_parent_knows(evidence):
 def a_replacement_waits(evidence):
     for record in evidence.records:
         if (replaced := evidence.by_run_id.get(record.events[0].replaces)) and replaced.row.closed:
-            for entered in (event.seen.timestamp() for event in record.all(ev.RunEntered)[:1]):
-                if not _closed_by(replaced, entered) and evidence.was_calm(entered, replaced.row.closed):
-                    yield record.row.id, "it began before the run that it replaces had closed"
+            for call in record.all(ev.ActivityScheduled):
+                for effect in _effects(evidence, record, call.number):
+                    if not _closed_by(replaced, effect.began.at):
+                        yield record.row.id, f"{effect.began} ran before the run that it replaces had closed"
 
 
 @rule
@@ -187,7 +189,7 @@ def a_signal_arrives_once(evidence):
             for value in _repeated(_signals(history)):
                 yield record.row.id, f"signal {value} is twice in one history"
         replies = {event.number: event for event in record.all(ev.Delivered | ev.Refused)}
-        for sent in record.all(ev.SignalSent):
+        for sent in () if record.row.run_id in evidence.was_reset else record.all(ev.SignalSent):
             reply, value = replies.get(sent.number), _plain(sent.value)
             got = sum(value in _signals(each.all(ev.Event)) for each in evidence.by_id.get(sent.id, ()))
             if got > 1 or (reply and got != isinstance(reply, ev.Delivered)):
@@ -198,11 +200,15 @@ def a_signal_arrives_once(evidence):
             yield call.id, f"signal {value} was {call.error or 'acknowledged'}, which the history belies"
 
 
+def _forgets(record):
+    return record.events[0].retry or record.events[0].cron
+
+
 @rule
 def signals_are_received_in_order(evidence):
     """The code's own memory is the witness. What it has not received is still in the last history."""
     for record, last in _calls(evidence, "inspect"):
-        if last.value or not isinstance(last.answer, dict) or record.histories[-1][0].retried:
+        if last.value or not isinstance(last.answer, dict) or _forgets(record):
             continue
         waiting = _signals([*record.histories[-1], *record.inbox])
         for verb in ("note", "poke"):
@@ -215,7 +221,7 @@ def signals_are_received_in_order(evidence):
 @rule
 def a_query_sees_what_was_acknowledged(evidence):
     for record, query in _calls(evidence, "inspect"):
-        if isinstance(query.answer, dict) and query.answer["listening"] and not record.events[0].retry:
+        if isinstance(query.answer, dict) and query.answer["listening"] and not _forgets(record):
             calls = evidence.calls[query.id]
             earlier = [
                 each.value for each in calls[: calls.index(query)] if each.verb == "poke" and not each.error
@@ -272,11 +278,7 @@ def a_cancel_takes_effect_once(evidence):
 def a_cancel_reaches_the_attempt(evidence):
     def overdue(record, call, asked):
         for effect in _effects(evidence, record, call.number) if call.cancel != "abandon" else ():
-            deadline = max(asked, effect.began.at) + evidence.delivery
-            stopped = effect.told or effect.ended
-            if not (stopped and stopped.at <= deadline) and not evidence.may_have_lost_lease(
-                effect, deadline
-            ):
+            if effect.undisturbed_until > (deadline := evidence.deadline_to_tell(effect, asked)):
                 yield record.row.id, f"{effect.began} was cancelled at {asked}, and not told by {deadline}"
 
     for record, cancel in _calls(evidence, "cancel"):
@@ -296,9 +298,8 @@ def a_cancel_reaches_the_attempt(evidence):
 @rule
 def cleanup_follows_the_work(evidence):
     work_under = {}
-    was_reset = {event.source for record in evidence.runs for event in record.all(ev.RunReset)}
     for effect in evidence.effects.values():
-        if effect.began.role == "work" and effect.began.label[:32] not in was_reset:
+        if effect.began.role == "work" and effect.began.label[:32] not in evidence.was_reset:
             work_under.setdefault(effect.began.label.partition("/")[0], []).append(effect)
     for cleanup in (each for each in evidence.effects.values() if each.began.role == "cleanup"):
         label = cleanup.began.label
@@ -344,12 +345,16 @@ def children_follow_their_parent(evidence):
 @rule
 def no_recorded_activity_runs_again(evidence):
     for record in evidence.records:
+        chunks = {call.number for call in record.all(ev.ActivityScheduled) if call.chunk}
         for end in record.all(ev.ActivityEnded):
             effects = _effects(evidence, record, end.number)
             for effect in effects:
                 handed_back = effect.told and effect.told.reason == "shutdown"
-                if effect.began.attempt > end.attempts + bool(handed_back):
+                if end.number not in chunks and effect.began.attempt > end.attempts + bool(handed_back):
                     yield record.row.id, f"{end.kind} after {end.attempts} attempts, yet {effect.began} ran"
+                late = effect.began.at > (end.seen or end.at).timestamp() + evidence.delivery
+                if late and not (evidence.may_have_begun_blindly(effect) or evidence.clock_stepped):
+                    yield record.row.id, f"{effect.began} began after {end}"
             result = _plain(end.result) if isinstance(end, ev.ActivityCompleted) else None
             if not isinstance(result, dict):
                 continue
@@ -377,6 +382,41 @@ def attempts_do_not_overlap(evidence):
 
 
 @rule
+def an_attempt_that_lost_its_lease_is_told(evidence):
+    for record in evidence.records:
+        for news in record.all(ev.ActivityAttemptFailed | ev.ActivityEnded):
+            attempt, moment = getattr(news, "attempt", math.inf), news.at.timestamp()
+            for effect in _effects(evidence, record, news.number):
+                superseded = effect.began.attempt <= attempt and effect.began.at < moment
+                if superseded and effect.undisturbed_until > evidence.deadline_to_tell(effect, moment):
+                    yield record.row.id, f"{effect.began} ran on, untold, after {news}"
+
+
+@rule
+def fleet_limits_hold(evidence):
+    """An attempt counts until it ends, unless it may have lost its lease or been given up."""
+    running, starts = [], []
+    for effect in (each for each in evidence.effects.values() if each.began.activity == "scarce"):
+        now = effect.began.at
+        running = [each for each in (*running, effect) if each.last > effect.first]
+        running = [
+            each
+            for each in running
+            if not (evidence.may_have_lost_lease(each, now) or (each.told and each.began.role != "work"))
+        ]
+        if len(running) > workflows.LIMIT:
+            yield effect.began.id, f"{[each.began for each in running]} ran at once"
+        if effect.began.key.count(":") == 1 and not (
+            evidence.may_have_lost_lease(effect, now) or evidence.clock_stepped
+        ):
+            starts.append(now)
+            # The first of them may have come from the store more slowly than the last.
+            for count, first in enumerate(reversed(starts[-3 * workflows.RATE :])):
+                if count / workflows.RATE > now - first + 0.05 + evidence.delivery / 3:
+                    yield effect.began.id, f"{count + 1} attempts began within {now - first:.3f} s"
+
+
+@rule
 def nothing_waits_for_the_sweeper(evidence):
     """With no fault, messages and alarms do the work. The sweeper would hide that they do not."""
     for record in evidence.records if evidence.promptness else ():
@@ -392,6 +432,16 @@ def nothing_waits_for_the_sweeper(evidence):
                         yield record.row.id, f"{event} was seen {late:.3f} s late"
                 if getattr(getattr(event, "failure", None), "type", None) == "WorkerLost":
                     yield record.row.id, f"no worker was lost, yet it has {event}"
+
+
+@rule
+def no_timer_is_cut_short(evidence):
+    """A timer counts from the workflow's present, so that must not lie before an effect that it has seen."""
+    for record in () if evidence.clock_stepped else evidence.records:
+        for end in record.all(ev.ActivityCompleted):
+            ends = [each.ended.at for each in _effects(evidence, record, end.number) if each.ended]
+            if end.seen and (lag := min(ends, default=0) - end.seen.timestamp()) > evidence.delivery / 4:
+                yield record.row.id, f"its clock was {lag:.3f} s behind when it saw {end}"
 
 
 @rule
@@ -412,3 +462,68 @@ def no_timer_is_early(evidence):
                 for effect in _effects(evidence, record, event.number):
                     if effect.began.at < passed - _ROUNDING:
                         yield record.row.id, f"{effect.began} follows a timer that was due at {passed}"
+
+
+# Cron and schedules
+
+
+def _tick_of(record):
+    return record.events[0].firing.scheduled_at.timestamp()
+
+
+@rule
+def a_cron_run_fires_on_the_next_tick(evidence):
+    for record in evidence.records:
+        for earlier, later in pairwise(record.histories) if record.events[0].cron else ():
+            last, tick = (each[0].firing.scheduled_at.timestamp() for each in (earlier, later))
+            expected = last
+            if not (later[0].retried or isinstance(earlier[-1], ev.RunContinued)):
+                expected = (max(last, later[0].at.timestamp()) // stories.TICK + 1) * stories.TICK
+            if tick != expected:
+                yield record.row.id, f"its firing after {last} is for {tick}, and not for {expected}"
+
+
+def _schedules(evidence):
+    """Each one's id, options and runs."""
+    runs = {}
+    for record in evidence.records:
+        if (firing := record.events[0].firing) and firing.schedule:
+            runs.setdefault(firing.schedule, []).append(record)
+    for id, calls in evidence.calls.items():
+        if calls[0].verb == "declare":
+            yield id, calls[0].answer, runs.get(id, [])
+
+
+@rule
+def a_tick_starts_one_run(evidence):
+    for id, options, records in _schedules(evidence):
+        calls = {call.verb: call for call in reversed(evidence.calls[id])}
+        ticks = sorted(_tick_of(record) for record in records if record.row.id.endswith("Z"))
+        for tick in _repeated(ticks):
+            yield id, f"the tick at {tick} started two runs"
+        for record in records:
+            if record.row.created < _tick_of(record) - _ROUNDING and not evidence.clock_stepped:
+                yield id, f"{record.row.id} started early"
+        if (info := calls["describe"].answer if "describe" in calls else None) and (
+            info["fired"] > len(records) or (info["fired"] < len(records) and not info["waiting"])
+        ):
+            yield id, f"it has fired {info['fired']} times, and has {len(records)} runs"
+        if (
+            options["overlap"] in ("buffer", "concurrent")
+            and options["catch_up"] == "all"
+            and "hold" in calls
+        ):
+            last = max((tick for tick in ticks if tick < calls["hold"].since), default=0)
+            if options["overlap"] == "concurrent" and evidence.promptness:
+                last = calls["hold"].since - evidence.promptness
+            first = math.floor(calls["declare"].at / stories.TICK + 1) * stories.TICK
+            if missed := sorted(set(range(first, math.floor(last) + 1, stories.TICK)) - set(ticks)):
+                yield id, f"the ticks at {missed} started no run"
+
+
+@rule
+def scheduled_runs_do_not_overlap(evidence):
+    for id, options, records in () if evidence.clock_stepped else _schedules(evidence):
+        for earlier, later in pairwise(sorted(records, key=lambda record: record.row.created)):
+            if options["overlap"] != "concurrent" and not _closed_by(earlier, later.row.created):
+                yield id, f"{later.row.id} started while {earlier.row.id} was open"

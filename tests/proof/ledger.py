@@ -59,6 +59,8 @@ class Disturbed(Entry):
     """None is every process."""
     until: float | None = None
     """None is for ever."""
+    only_cut_off: bool = False
+    """Whether the victim ran on, and so could tell by its own clock that its leases had ended."""
 
     def covers(self, process, since, until):
         ends = math.inf if self.until is None else self.until

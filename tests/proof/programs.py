@@ -84,8 +84,26 @@ class Child(Node):
     """Whether it has the one id that all such children of its parent have."""
 
 
+class Batch(Node):
+    size: int
+    work: Work
+    shape: dict[str, int | float] = {}
+
+
 AnyNode = (
-    Work | Sleep | Receive | Gate | Send | Fail | Steps | Together | Deadline | Guarded | Tolerant | Child
+    Work
+    | Sleep
+    | Receive
+    | Gate
+    | Send
+    | Fail
+    | Steps
+    | Together
+    | Deadline
+    | Guarded
+    | Tolerant
+    | Child
+    | Batch
 )
 
 QUEUES = ("default", "side")
@@ -97,6 +115,7 @@ class Generator:
         # A program has a bent, so that rare things meet in some.
         self._children = random.choice([0.0, 0.1, 0.1, 0.4])
         self._shared = random.choice([0.0, 0.0, 0.8])
+        self._scarce = random.choice([0.0, 0.0, 0.1, 0.8])
         self._options = random.choice([0.02, 0.05, 0.2])
 
     def phases(self, depth=3, *, gates=True):
@@ -130,7 +149,7 @@ class Generator:
             return self._child(depth - 1)
         match random.randrange(8):
             case 0 | 1:
-                return Steps(several())
+                return Steps([*several(), self._leaf(gates)])
             case 2 | 3:
                 return Together(random.choice(["group", "gather", "race"]), several())
             case 4:
@@ -152,7 +171,10 @@ class Generator:
                 return Gate()
             case 5 if self._chance(0.5):
                 return Fail()
-        return self._work()
+            case 6:
+                shape = self._some(0.4, limit=[1, 2], chunk=[2, 3], per_child=[2], rate=[5.0])
+                return Tolerant(Batch(self._random.choice([2, 3, 5]), self._work(), shape))
+        return Tolerant(self._work()) if self._chance(0.7) else self._work()
 
     def _work(self):
         timeouts = [0.05, 0.5, 2.0]
@@ -165,8 +187,11 @@ class Generator:
             cancel_timeout=[0.05],
         )
         habits = self._some(0.25, failures=[1, 2], linger=[0.01, 0.3], finishes=[True], attempts=[1, 2])
-        work = Work(self.seconds(), beats="heartbeat_timeout" in options, options=options, **habits)
-        return Tolerant(work) if self._chance(0.7) else work
+        seconds = 5.0 if self._chance(0.03) else self.seconds()
+        activity = "scarce" if self._chance(self._scarce) else "perform"
+        return Work(
+            seconds, beats="heartbeat_timeout" in options, activity=activity, options=options, **habits
+        )
 
     def _child(self, depth):
         options = self._some(

@@ -2,7 +2,7 @@
 
 import asyncio
 from dataclasses import dataclass, field
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 
 import msgspec
 
@@ -10,6 +10,9 @@ import durabbit
 from tests.proof import programs, workflows
 from tests.proof.ledger import Called
 
+TICK = 1
+
+_LONG_AGO = datetime(2020, 1, 1, tzinfo=UTC)
 _PAUSE_AFTER_FAILURE = 0.2
 
 
@@ -43,16 +46,44 @@ class Story:
             await player.call("release_again")
 
 
+@dataclass
+class ScheduleStory:
+    id: str
+    phases: list
+    options: dict
+    calls: list[tuple[float, str]]
+
+    async def play(self, ledger, through):
+        player = _SchedulePlayer(self, ledger, through)
+        await player.call("declare")
+        for pause, verb in self.calls:
+            await asyncio.sleep(pause)
+            await player.call(verb)
+        await player.call("describe")
+        await player.call("delete")
+
+
 def generate(random, id, *, depth=3, cancelled=1 / 3):
-    generator, options = programs.Generator(random), {}
-    if random.random() < 0.15:
-        phases, verbs, last = None, ["book", "book", "book", "book_briefly", "audit"], "close"
+    """`cancelled` is the share of the runs that are cancelled at a random moment."""
+    generator, kind = programs.Generator(random), random.random()
+    if kind < 0.06:
+        return _about_a_schedule(random, id, generator.phases(1, gates=False))
+    if kind < 0.18:
+        phases, options, verbs, last = None, {}, ["book", "book", "book", "book_briefly", "audit"], "close"
     else:
-        for name, values in {"timeout": [0.5, 3.0], "delay": [0.1, 1.0], "attempts": [2, 3]}.items():
-            if random.random() < 0.08:
-                options[name] = random.choice(values)
-        # A retry forgets the signals that the failed attempt has received, and so the release.
-        phases = generator.phases(depth, gates="attempts" not in options)
+        choices = {
+            "timeout": [0.5, 3.0],
+            "delay": [0.1, 1.0],
+            "attempts": [2, 3],
+            "cron": [f"@every {TICK}s"],
+        }
+        options = {name: random.choice(values) for name, values in choices.items() if random.random() < 0.07}
+        if "cron" in options:
+            options.pop("delay", None)
+        # A retry or a firing forgets the signals that were received before it, and so the release.
+        phases = generator.phases(
+            1 if "cron" in options else depth, gates=not options.keys() & {"attempts", "cron"}
+        )
         verbs, last = ["note", "note", "poke", "deposit", "inspect"], "release"
     chosen = random.choices(verbs, k=random.choice([0, 1, 3, 6]))
     if random.random() < 0.15:
@@ -61,8 +92,19 @@ def generate(random, id, *, depth=3, cancelled=1 / 3):
         chosen = [verb for verb in chosen if verb != "audit"]  # It would wait for the `resume` behind it.
     if (fate := random.random()) < cancelled + 0.05:
         chosen.insert(random.randint(0, len(chosen)), "cancel" if fate < cancelled else "terminate")
-    calls = [(generator.seconds() / 2, verb) for verb in (*chosen, last)]
+    calls = [(generator.seconds() * random.choice([0.5, 0.5, 1]), verb) for verb in (*chosen, last)]
+    if "cron" in options:
+        return Story(id, phases, options, [*calls, (4 * TICK * random.random(), "cancel")])
     return Story(id, phases, options, calls, random.random() if phases and random.random() < 0.1 else None)
+
+
+def _about_a_schedule(random, id, phases):
+    overlaps = ["skip", "buffer", "concurrent", "cancel_previous", "terminate_previous"]
+    options = {"overlap": random.choice(overlaps), "catch_up": random.choice(["skip", "one", "all", "all"])}
+    verbs = random.choice([[], [], ["declare"], ["trigger"], ["backfill"], ["hold", "go_on"]])
+    return ScheduleStory(
+        id, phases, options, [(3 * TICK * random.random(), verb) for verb in (*verbs, "hold")]
+    )
 
 
 class _Player:
@@ -159,3 +201,37 @@ class _MachinePlayer(_Player):
 
     async def inspect(self, client, value):
         return (await self._run(client).snapshot()).data
+
+
+class _SchedulePlayer(_Player):
+    def _schedule(self, client):
+        return client.get_schedule(self.story.id)
+
+    async def declare(self, client, value):
+        story = self.story
+        await client.schedule(
+            story.id,
+            workflows.scripted.bind(story.phases, workflows.Memory(), ""),
+            every=TICK,
+            **story.options,
+        )
+        return story.options
+
+    async def trigger(self, client, value):
+        return await self._schedule(client).trigger()
+
+    async def backfill(self, client, value):
+        return await self._schedule(client).backfill(_LONG_AGO, _LONG_AGO + timedelta(seconds=TICK))
+
+    async def hold(self, client, value):
+        await self._schedule(client).pause()
+
+    async def go_on(self, client, value):
+        await self._schedule(client).resume()
+
+    async def describe(self, client, value):
+        info = await self._schedule(client).describe()
+        return {"fired": info.fired, "skipped": info.skipped, "waiting": info.waiting}
+
+    async def delete(self, client, value):
+        await self._schedule(client).delete()

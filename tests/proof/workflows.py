@@ -15,6 +15,8 @@ from tests.proof.programs import AnyNode, Work
 definitions = durabbit.App("proof")
 
 RELEASE = "release"
+LIMIT = 2
+RATE = 20
 _BEAT_SECONDS = 0.3
 
 
@@ -72,12 +74,12 @@ async def perform(label: str, work: Work, role: str) -> Receipt:
     return await _take_effect("perform", label, work, role)
 
 
-@definitions.activity(queue=programs.QUEUES[1])
-async def _on_the_side() -> None:
-    """Makes a worker serve the second queue unless it is told otherwise."""
+@definitions.activity(retry=retrying(5), queue=programs.QUEUES[1], limit=LIMIT, rate=RATE)
+async def scarce(label: str, work: Work, role: str) -> Receipt:
+    return await _take_effect("scarce", label, work, role)
 
 
-ACTIVITIES = {"perform": perform}
+ACTIVITIES = {"perform": perform, "scarce": scarce}
 
 # The interpreter
 
@@ -136,8 +138,13 @@ class _Interpreter:
     async def run(self, node, path):
         match node:
             case programs.Work():
-                waited_for = not node.options.keys() & {"cancel", "cancel_timeout"}
-                await self._work(node, path, "work" if waited_for else "")
+                await self._work(node, path, _role_of(node))
+            case programs.Batch():
+                labels, work = [f"{path}{index}/" for index in range(node.size)], node.work
+                receipts = await durabbit.batch(
+                    _activity_of(work), labels, args=(work, _role_of(work)), **node.shape
+                )
+                assert [each.label for each in receipts] == labels, f"the batch {path} gave {receipts}"
             case programs.Sleep():
                 await asyncio.sleep(node.seconds)
             case programs.Receive():
@@ -169,8 +176,7 @@ class _Interpreter:
                 await self._child(node, path)
 
     async def _work(self, work, label, role):
-        policy = {} if work.attempts == 5 else {"retry": retrying(work.attempts)}
-        receipt = await ACTIVITIES[work.activity].options(**work.options, **policy)(label, work, role)
+        receipt = await _activity_of(work)(label, work, role)
         assert receipt.label == label, f"the call {label} got the result of {receipt.label}"
 
     async def _together(self, node, path):
@@ -231,6 +237,15 @@ class _Interpreter:
             await handle.result()
 
 
+def _activity_of(work):
+    policy = {} if work.attempts == 5 else {"retry": retrying(work.attempts)}
+    return ACTIVITIES[work.activity].options(**work.options, **policy)
+
+
+def _role_of(work):
+    return "" if work.options.keys() & {"cancel", "cancel_timeout"} else "work"
+
+
 def _shared_id():
     return f"{durabbit.workflow_info().id}/shared"
 
@@ -239,6 +254,7 @@ PLANNED = (
     Planned,
     durabbit.ActivityFailed,
     durabbit.AlreadyStarted,
+    durabbit.BatchFailed,
     durabbit.NotFound,
     durabbit.RunClosed,
     durabbit.WorkflowCancelled,

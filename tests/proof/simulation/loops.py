@@ -86,6 +86,7 @@ class Process(asyncio.AbstractEventLoop):
         self._on_error = on_error
         self._origin = origin
         self._rate = rate
+        self._suspended = 0.0
         self._ready = deque()
         self._has_turn = False
         self._overdue = []
@@ -98,6 +99,7 @@ class Process(asyncio.AbstractEventLoop):
     def _thaw(self, missed):
         self.frozen = False
         self._origin -= missed * self._rate
+        self._suspended += missed * self._rate
         overdue, self._overdue = self._overdue, []
         for timer in overdue:
             self._arm(timer)
@@ -150,6 +152,9 @@ class Process(asyncio.AbstractEventLoop):
         else:
             self._ready.append(timer)
             self._want_turn()
+
+    def time_since_boot(self):
+        return self.time() + self._suspended
 
     # What asyncio calls
 

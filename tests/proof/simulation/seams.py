@@ -12,12 +12,12 @@ import traceback
 from functools import cache
 from types import SimpleNamespace
 
-from durabbit.backend import batcher, launching, outbox
+from durabbit.backend import batcher, outbox
 from durabbit.client import pass_tokens
 from durabbit.errors import NondeterminismError
 from durabbit.ports import registry
 from durabbit.telemetry.logs import log
-from durabbit.worker import guard, runs, sweeper
+from durabbit.worker import guard, plan, runs, stepper, sweeper
 from durabbit.worker.attempt import Attempt
 from durabbit.worker.stepper import Stepper
 from tests.proof.simulation import broker, loops, store
@@ -26,6 +26,7 @@ _PLANNED_STALL = "the simulation stalls it"
 _KNOBS = [
     (batcher, "MAX_ITEMS", [1, 2]),
     (outbox, "HINTS_PER_MESSAGE", [1, 2]),
+    (plan, "FAIR_SHARE", [1, 2]),
     (runs, "MAX_BUSY", [1, 2]),
     (sweeper, "_PAGE", [1, 2]),
     (guard, "_SLICE_SECONDS", [-1.0]),
@@ -55,8 +56,8 @@ def installed(world):
     def rank(instance):
         return vars(instance).setdefault("rank", next(timeline.ranks))
 
-    async def replay_or_stall(stepper, run, loaded, replay=Stepper.replay):
-        execution = await replay(stepper, run, loaded)
+    async def replay_or_stall(self, run, loaded, replay=Stepper.replay):
+        execution = await replay(self, run, loaded)
         if world.strikes("stall", host(), run.run_id):
             raise NondeterminismError(_PLANNED_STALL)
         return execution
@@ -64,6 +65,7 @@ def installed(world):
     # Each process's wall clock is wrong by up to a week.
     clocks = SimpleNamespace(monotonic=lambda: timeline.current.time())
     clocks.time = lambda: world.store_time() + clocks.monotonic() - 5e5
+    clocks.clock_gettime = lambda which: timeline.current.time_since_boot()
     clocks.time_ns, clocks.perf_counter = lambda: int(clocks.time() * 1e9), clocks.monotonic
     replacements = [
         *((module, "time", clocks) for module in _readers_of_time()),
@@ -81,7 +83,7 @@ def installed(world):
         (log, "handlers", [_Listener(world)]),
         (log, "propagate", False),
         (log, "isEnabledFor", lambda level: level >= (logging.INFO if world.tracing else logging.ERROR)),
-        (launching, "STEP_LEASE", world.random.choice([1.0, 1.0, 2.0, launching.STEP_LEASE])),
+        (stepper, "_SHARED_SECONDS", world.random.choice([0, stepper._SHARED_SECONDS])),
         *(
             (owner, name, world.random.choice(small))
             for owner, name, small in _KNOBS

@@ -7,7 +7,7 @@ from durabbit_adapters.memory import MemoryStore
 from durabbit.errors import Unavailable
 
 _READS = {"open", "now", "find", "runs", "load", "tasks", "reply", "outcomes", "workers", "schedule"}
-_ROUTINE = {"due_runs", "due_tasks", "due_schedules", "expire_tasks", "register", "prune"}
+_ROUTINE = {"due_runs", "due_tasks", "due_schedules", "lines", "expire_tasks", "register", "prune"}
 """These go by the time, and would draw most of the faults away from the calls that move a run."""
 
 
@@ -105,7 +105,10 @@ class Connection:
             world.trace(self._host.name, name, args, "->", result)
             world.tempt_fate(self._host, f"after {name}")
         if fault is None:
-            world.timeline.after(world.latency(), _resolve, answer, result)
+            stalled = world.strikes("slow_answer", self._host, name) and world.disturb(
+                self._host.name, only_cut_off=True
+            )
+            world.timeline.after(world.latency() + stalled, _resolve, answer, result)
         elif fault == "lost_answer":
             world.timeline.after(world.latency(), _fail, answer)
         return None

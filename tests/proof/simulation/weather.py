@@ -12,6 +12,7 @@ class Weather:
     # The chance for each call to the store
     lost_request: float = 0.0
     lost_answer: float = 0.0
+    slow_answer: float = 0.0
     late_commit: float = 0.0
     """The caller is told that the store is away, and the call lands all the same, later."""
     # The chance just before and just after each commit and each publish
@@ -53,7 +54,8 @@ _WORST = {
     "late_message": 0.5,
     "lost_answer": 0.2,
     "late_commit": 0.1,
+    "slow_answer": 0.02,
     "crash": 0.02,
     "freeze": 0.03,
-    "drift": 0.02,
+    "drift": 0.002,
 }

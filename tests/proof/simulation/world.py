@@ -102,8 +102,15 @@ class World:
         # With no fault, a cancellation comes by message. Else the next renewal of the lease brings it.
         delivery = 0.05 + 8 * self._slowest + (0 if self.weather.is_fair else self._lease / 3 + 0.3)
         promptness = 0.1 + 10 * self._slowest if self.weather.is_fair else None
-        entries = self.ledger.entries()
-        found = evidence.Evidence(records, entries, self._lease, delivery, promptness, self.broker.held)
+        found = evidence.Evidence(
+            records,
+            self.ledger.entries(),
+            self._lease,
+            delivery,
+            promptness=promptness,
+            clock_stepped=bool(self.counts["clock_step"]),
+            queued=self.broker.held,
+        )
         violations = [*self._complaints, *await invariants.check(self.app, found)]
         story = [found.entries, [(each.events, each.inbox) for each in records], self.timeline.callbacks]
         self.counts.update(runs=len(records), effects=len(found.effects), seconds=round(self.timeline.now))
@@ -173,13 +180,13 @@ class World:
         if not host.loop.frozen and self.strikes("suspension", host):
             self._freeze(host, clock_stops=True)
         if self.strikes("partition", host):
-            host.cut_off_until = max(host.cut_off_until, now + self._disturb(host.name))
+            host.cut_off_until = max(host.cut_off_until, now + self.disturb(host.name, only_cut_off=True))
         if self.strikes("stop", host):
             host.stopping.set()
         if self.strikes("kill", host):
             self.bury(host)
         if self.strikes("store_outage"):
-            self._store_away_until = max(self._store_away_until, now + self._disturb(None))
+            self._store_away_until = max(self._store_away_until, now + self.disturb(None, only_cut_off=True))
         if self.strikes("broker_outage"):
             self.broker.away_until = now + 3 * self.random.random()
         if self.strikes("broker_wipe"):
@@ -187,19 +194,19 @@ class World:
         if self.strikes("clock_step"):
             self._step_clock()
 
-    def _disturb(self, victim):
+    def disturb(self, victim, *, only_cut_off=False):
         seconds = self.random.choice([0.2, 1.0, 2.5]) * self._lease * self.random.random()
         # A process that finds the store away asks again only after a pause of up to a second.
-        self.ledger.write(Disturbed(victim, self.ledger.now() + seconds + 1))
+        self.ledger.write(Disturbed(victim, self.ledger.now() + seconds + 1, only_cut_off))
         self.trace("  for", seconds)
         return seconds
 
     def _freeze(self, host, *, clock_stops):
-        host.loop.freeze(seconds := self._disturb(host.name), clock_stops=clock_stops)
+        host.loop.freeze(seconds := self.disturb(host.name), clock_stops=clock_stops)
         return seconds
 
     def _step_clock(self):
-        seconds = self._disturb(None)
+        seconds = self.disturb(None)
         self._clock_error += self.random.choice([seconds, -seconds])
         self.trace("  the store's clock is now off by", self._clock_error)
 
