@@ -2,7 +2,7 @@
 
 import asyncio
 import atexit
-import concurrent.futures.thread  # Its hook for forks must run after ours, so be registered before.
+import concurrent.futures
 import contextlib
 import os
 import threading
@@ -13,10 +13,17 @@ from typing import TypeAlias, TypeVar
 from durabbit.client import pass_tokens
 from durabbit.client.client import Client
 from durabbit.errors import Unavailable, WrongContext
+from durabbit.ports import forks
 from durabbit.runtime.instance import running_instance
 
 T = TypeVar("T")
 Connect: TypeAlias = Callable[[], AbstractAsyncContextManager[Client]]
+
+_lock = threading.RLock()
+_links: dict["Bridge", "Link"] = {}
+"""This process's own. Neither a thread nor a connection survives a fork."""
+_inherited: list["Link"] = []
+"""Were these collected, they would close connections that the parent is using."""
 
 
 class Link:
@@ -87,12 +94,12 @@ class Bridge:
         """Connects if this process has not yet, or could not last time."""
         if running_instance():
             raise WrongContext("workflow code cannot use a client. Call it in an activity.")
-        with _links.lock:
+        with _lock:
             if self._is_closed:
                 raise Unavailable("the client has been closed")
-            link = _links.open.get(self)
+            link = _links.get(self)
             if link is None or link.has_failed:
-                link = _links.open[self] = Link(self._connect)
+                link = _links[self] = Link(self._connect)
             link.users.add(user := object())
         try:
             link.opened.result(self.timeout)
@@ -105,43 +112,29 @@ class Bridge:
             return link.call(work, self.timeout if timeout is None else timeout)
 
     def close(self) -> None:
-        with _links.lock:
-            self._is_closed, link = True, _links.open.pop(self, None)
+        with _lock:
+            self._is_closed, link = True, _links.pop(self, None)
         if link:
             link.close()
 
 
-class _Links:
-    """This process's links. Neither a thread nor a connection survives a fork."""
-
-    def __init__(self) -> None:
-        self.lock = threading.RLock()
-        self.open: dict[Bridge, Link] = {}
-        self._inherited: list[Link] = []
-
-    def before_fork(self) -> None:
-        """Close what is idle, so that the child inherits nothing. The next call connects again."""
-        self.lock.acquire()
-        for bridge, link in list(self.open.items()):
+@forks.guard
+def _around_fork() -> Iterator[None]:
+    """What is idle is closed, so that the child inherits nothing of it. The next call connects again."""
+    with _lock:
+        for bridge, link in list(_links.items()):
             if not link.users and not pass_tokens.any_linked():
-                self.open.pop(bridge).close()
-
-    def in_parent(self) -> None:
-        self.lock.release()
-
-    def in_child(self) -> None:
-        # Were they collected, they would close connections that the parent is using.
-        self._inherited += self.open.values()
-        self.lock, self.open = threading.RLock(), {}
-
-    def at_exit(self) -> None:
-        for bridge in list(self.open):
-            with contextlib.suppress(RuntimeError):  # By now Python runs no executor, which a store may want.
-                bridge.close()
+                with contextlib.suppress(Exception):  # The fork goes ahead anyway, and must stay guarded.
+                    _links.pop(bridge).close()
+        parent = os.getpid()
+        yield
+        if os.getpid() != parent:
+            _inherited.extend(_links.values())
+            _links.clear()
 
 
-_links = _Links()
-os.register_at_fork(
-    before=_links.before_fork, after_in_parent=_links.in_parent, after_in_child=_links.in_child
-)
-atexit.register(_links.at_exit)
+@atexit.register
+def _close_all() -> None:
+    for bridge in list(_links):
+        with contextlib.suppress(RuntimeError):  # By now Python runs no executor, which a store may want.
+            bridge.close()

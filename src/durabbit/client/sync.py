@@ -3,12 +3,13 @@
 import contextlib
 import functools
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
-from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack, overload
 
 from durabbit.client.bridge import Bridge
 from durabbit.client.client import Client
 from durabbit.client.process import Process
 from durabbit.client.run import Run
+from durabbit.client.schedules import Schedule, ScheduleOptions, Target
 from durabbit.client.snapshots import Snapshot
 from durabbit.client.transaction import Transaction
 from durabbit.definitions.messages import Query, Signal, Update
@@ -96,6 +97,7 @@ class SyncRun(_Twin, Generic[R]):
 
     describe = _blocking(Run.describe)
     history = _blocking(Run.history)
+    diagnose = _blocking(Run.diagnose)
     cancel = _blocking(Run.cancel)
     terminate = _blocking(Run.terminate)
     pause = _blocking(Run.pause)
@@ -146,6 +148,25 @@ class SyncProcess(SyncRun[D], Generic[D]):
     proceed = _blocking(Process.proceed)
     set_state = _blocking(Process.set_state)
     migrate = _blocking(Process.migrate)
+
+
+class SyncSchedule(_Twin):
+    """A `Schedule` whose calls block."""
+
+    def __init__(self, bridge: Bridge, schedule: Schedule) -> None:
+        super().__init__(bridge, lambda client: client.get_schedule(self.id))
+        self.id = schedule.id
+
+    def __repr__(self) -> str:
+        return f"<SyncSchedule {self.id!r}>"
+
+    describe = _blocking(Schedule.describe)
+    pause = _blocking(Schedule.pause)
+    resume = _blocking(Schedule.resume)
+    update = _blocking(Schedule.update)
+    trigger = _blocking(Schedule.trigger)
+    backfill = _blocking(Schedule.backfill)
+    delete = _blocking(Schedule.delete)
 
 
 class _Starter(_Twin):
@@ -227,5 +248,14 @@ class SyncClient(_Starter):
         """Start and signal inside the transaction that is open on Django's or SQLAlchemy's connection."""
         return SyncTransaction(self._bridge, lambda client: Transaction(client, connection, blocking=True))
 
+    def schedule(self, id: str, workflow: Target, /, **options: Unpack[ScheduleOptions]) -> SyncSchedule:
+        return SyncSchedule(self._bridge, self._call(lambda client: client.schedule(id, workflow, **options)))
+
+    def get_schedule(self, id: str) -> SyncSchedule:
+        with self._bridge.linked() as link:
+            return SyncSchedule(self._bridge, link.client.get_schedule(id))
+
     workflow = _blocking(Client.workflow)
+    workers = _blocking(Client.workers)
+    schedules = _iterating(Client.schedules)
     list = _iterating(Client.list)
