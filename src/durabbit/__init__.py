@@ -58,6 +58,7 @@ from durabbit.runtime.api import (
     uuid,
     workflow_info,
 )
+from durabbit.telemetry.blocks import span
 from durabbit.telemetry.logs import logger
 from durabbit.tokens import CancellationToken
 from durabbit.values import (
@@ -145,6 +146,7 @@ __all__ = [
     "patched",
     "random",
     "register_adapter",
+    "span",
     "testing",
     "until",
     "uuid",

@@ -101,12 +101,17 @@ class Backend:
         self.dispatch(Wake(run_id, route), trace)
 
     def tell_cancelled(
-        self, changed: Changed, home: str | None, reason: str | None, trace: ev.Carrier | None
+        self,
+        changed: Changed,
+        home: str | None,
+        reason: str | None,
+        trace: ev.Carrier | None,
+        since: datetime,
     ) -> None:
         """Tell the holders of cancelled tasks. Those that nobody holds are ended by a worker of `home`."""
         for task_id, holder in changed.cancelled:
             if holder:
-                self.outbox.send(holder, Tell(task_id, reason, trace), trace)
+                self.outbox.send(holder, Tell(task_id, reason, trace, since=since.timestamp()), trace)
             elif home:
                 self.dispatch(Work(task_id, home), trace)
 

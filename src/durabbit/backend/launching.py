@@ -81,7 +81,8 @@ class Start:
 async def start(backend: Backend, wish: Start, parent: ev.Carrier | None) -> None:
     """Safe to repeat: wishes with one `run_id` make one run."""
     started = wish.started
-    attributes = {names.ID: started.id, names.WORKFLOW: started.workflow, names.DESTINATION: started.queue}
+    attributes = {names.ID: started.id, names.RUN_ID: started.run_id, names.WORKFLOW: started.workflow}
+    attributes |= names.messaging("send", started.queue)
     span = spans.begin(f"start {started.workflow}", parent, attributes, kind=SpanKind.PRODUCER)
     started.trace = spans.carrier_of(span)
     try:

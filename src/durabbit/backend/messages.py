@@ -49,6 +49,8 @@ class Tell(_Hint, tag="cancel"):
     trace: Carrier | None = None
     token_only: bool = False
     """Whether it is only the token of a machine's pass that has fired."""
+    since: float | None = None
+    """When the cancellation was asked for."""
 
 
 class Closed(_Hint, tag="closed"):

@@ -11,7 +11,7 @@ from durabbit.errors import NotFound, RunClosed, RunFull
 from durabbit.history import events as ev
 from durabbit.history import limits
 from durabbit.ports.store import NewTask, Post, Run
-from durabbit.telemetry import names, spans
+from durabbit.telemetry import metrics, names, spans
 from durabbit.values import Status
 
 
@@ -106,7 +106,7 @@ async def cancel(backend: Backend, run: Run, reason: str | None, parent: ev.Carr
     finally:
         spans.end(span)
     if changed:
-        backend.tell_cancelled(changed, None, reason, event.trace)
+        backend.tell_cancelled(changed, None, reason, event.trace, event.at)
         backend.wake(run.run_id, run.route, event.trace)
 
 
@@ -134,7 +134,9 @@ async def close(backend: Backend, run: Run, event: ev.Outcome, reason: str, trac
     if changed := await backend.store.terminate(
         run.run_id, event.status, outcome := ev.encode(event), errand
     ):
-        backend.tell_cancelled(changed, None, reason, trace)
+        backend.tell_cancelled(changed, None, reason, trace, event.at)
+        own = {names.APP: backend.app, names.WORKFLOW: run.workflow}
+        metrics.runs.add(1, own | {names.OUTCOME: str(event.status)})
         backend.tell_closed(changed, run.run_id, outcome)
         backend.dispatch(Work(errand.id, run.route), trace)
 

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Sequence
+from datetime import datetime
 from typing import TypeAlias
 
 from durabbit.backend.backend import Backend
@@ -40,7 +41,7 @@ class _Enlisted(Backend):
         self.held.append((hint, trace))
 
     def tell_cancelled(
-        self, changed: Changed, home: str | None, reason: str | None, trace: Carrier | None
+        self, changed: Changed, home: str | None, reason: str | None, trace: Carrier | None, since: datetime
     ) -> None:
         """Left to the run's next step. A savepoint may undo the cancellation, and the rest still commit."""
 

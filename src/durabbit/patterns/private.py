@@ -12,7 +12,8 @@ from durabbit.history import events as ev
 from durabbit.history.failures import Failure
 from durabbit.history.payloads import Codec
 from durabbit.runtime import frames
-from durabbit.runtime.instance import current_instance
+from durabbit.runtime.instance import current_instance, running_instance
+from durabbit.runtime.journal import Interval
 
 StructT = TypeVar("StructT", bound=Struct)
 
@@ -59,6 +60,12 @@ def time_left() -> float | None:
     instance = current_instance("time_left")
     deadline = instance.started.deadline
     return max((deadline - instance.journal.now).total_seconds(), 1e-3) if deadline else None
+
+
+def note(interval: Interval) -> None:
+    """Export a span, unless this is a replay."""
+    if instance := running_instance():
+        instance.journal.note(interval)
 
 
 def own_queue() -> str:

@@ -14,6 +14,7 @@ from durabbit.history import events as ev
 from durabbit.history import limits
 from durabbit.history.payloads import Codec
 from durabbit.runtime.instance import current_instance
+from durabbit.runtime.journal import Interval
 from durabbit.runtime.scopes import Scope
 from durabbit.runtime.tasks import WorkflowTask
 from durabbit.values import identifier, reason_text
@@ -44,7 +45,7 @@ class WorkflowScope:
         task = current_instance("durabbit.CancelScope").loop.running_task
         if task is None or self._task is not None:
             raise WrongContext("a CancelScope can be entered only once, and only in a task")
-        self._task = task
+        self._task, self._since = task, now()
         task.enter(self._scope)
         self._raises_before = task.strand.raises
         return self
@@ -67,6 +68,8 @@ class WorkflowScope:
             and not task.strand.raised_request_since(self._raises_before)
         )
         task.leave(scope)
+        if scope.detached:
+            _note_detached(self._since, error)
         return self.cancelled_caught
 
 
@@ -85,7 +88,19 @@ def detached(call: Coroutine[Any, Any, T]) -> asyncio.Future[T]:
         raise
     task = instance.loop.spawn(call, Scope(detached=True).attach(instance.loop.current_scope))
     task.detach(instance.calls.gate())
+    since = instance.journal.now
+    task.add_done_callback(lambda _: _note_detached(since, _error_of(task)))
     return task
+
+
+def _error_of(task: asyncio.Future[Any]) -> BaseException | None:
+    # Not `exception()`, after which nobody would be warned of a failure that nothing awaits.
+    return asyncio.CancelledError() if task.cancelled() else task._exception
+
+
+def _note_detached(since: datetime, error: BaseException | None) -> None:
+    interval = Interval("detached", since, follows_cancel=True).ended_by(error)
+    current_instance("durabbit.detached").journal.note(interval)
 
 
 async def until(condition: Callable[[], object]) -> None:

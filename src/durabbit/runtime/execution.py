@@ -157,6 +157,7 @@ class Execution:
         if due == self._deadline:
             self._append(ev.RunTimedOut(at=now), progress)
         elif timer := self.instance.loop.timers.earliest():
+            self.instance.journal.timer_lags.append((now - due).total_seconds())
             self._feed(self.instance.loop.timers.firing(timer[1], now), now, progress)
 
     def _take(self, arrival: ev.Event, now: datetime, progress: Progress) -> None:

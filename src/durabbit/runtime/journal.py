@@ -1,11 +1,34 @@
 """Collects what a workflow's code asks for while it runs."""
 
+import asyncio
+from dataclasses import dataclass, field
 from datetime import datetime
+from typing import Self
 
 from durabbit.errors import RunFull, WrongContext
 from durabbit.history import events as ev
 from durabbit.history import limits
 from durabbit.runtime.frames import Site
+
+
+@dataclass
+class Interval:
+    """Something that has just ended, for the worker to export as a span."""
+
+    name: str
+    since: datetime
+    attributes: dict[str, str | float | None] = field(default_factory=dict)
+    outcome: str | None = None
+    error_type: str | None = None
+    child: str | None = None
+    follows_cancel: bool = False
+    """Whether to link it to the run's cancellation, if there is one."""
+
+    def ended_by(self, error: BaseException | None) -> Self:
+        self.outcome = "cancelled" if isinstance(error, asyncio.CancelledError) else "completed"
+        if isinstance(error, Exception):
+            self.outcome, self.error_type = "failed", type(error).__name__
+        return self
 
 
 class Journal:
@@ -19,6 +42,8 @@ class Journal:
         self.read_only = False
         self.notices: dict[str, None] = {}
         """Warnings for the worker to log."""
+        self.intervals: list[Interval] = []
+        self.timer_lags: list[float] = []
         self._entries: list[tuple[ev.Event, Site | None]] = []
 
     def next_number(self) -> int:
@@ -37,6 +62,14 @@ class Journal:
     def warn(self, notice: str) -> None:
         if not self.quiet:
             self.notices[notice] = None
+
+    def note(self, interval: Interval) -> None:
+        if not (self.quiet or self.read_only):
+            self.intervals.append(interval)
+
+    def forget_reports(self) -> None:
+        for reported in (self.notices, self.intervals, self.timer_lags):
+            reported.clear()
 
     def check_room(self) -> None:
         if self.position >= limits.MAX_EVENTS:

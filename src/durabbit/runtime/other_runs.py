@@ -9,6 +9,7 @@ from durabbit.history.outcomes import refusal_of, result_of
 from durabbit.history.payloads import Codec
 from durabbit.runtime.calls import CallFuture, Calls
 from durabbit.runtime.frames import Site
+from durabbit.runtime.journal import Interval
 from durabbit.values import CancelMode
 
 
@@ -124,6 +125,9 @@ class OtherRuns:
     def _on_closed(self, child: Child, event: ev.ChildClosed | ev.Refused) -> None:
         del self._children[event.number]
         child.end = event
+        outcome = "refused" if isinstance(event, ev.Refused) else str(event.outcome.status)
+        call = child.scheduled
+        self._journal.note(Interval(f"child {call.name}", call.at, outcome=outcome, child=call.id))
         stopped = isinstance(event, ev.Refused) or isinstance(event.outcome, ev.RunCancelled)
         for wait in child.waits:
             wait.end(event, cancelled=wait.told and stopped)

@@ -4,11 +4,25 @@ import logging
 from contextvars import ContextVar
 from typing import Any
 
+from durabbit.history.events import Carrier
 from durabbit.runtime.instance import running_instance
+from durabbit.telemetry import spans
 
 log = logging.getLogger("durabbit")
 
 attempt_fields: ContextVar[dict[str, object]] = ContextVar("attempt_fields")
+
+
+class RunLog(logging.LoggerAdapter[logging.Logger]):
+    """The engine's logger, for lines about one run."""
+
+    def __init__(self, id: str, run_id: str, trace: Carrier | None, **more: object) -> None:
+        super().__init__(log, {"durabbit": fields_of(id, run_id, trace, **more)})
+
+
+def fields_of(id: str, run_id: str, trace: Carrier | None, **more: object) -> dict[str, object]:
+    traced = {"trace_id": trace_id} if (trace_id := spans.trace_id(trace)) else {}
+    return {"id": id, "run_id": run_id, **more, **traced}
 
 
 class RunLogger(logging.LoggerAdapter[logging.Logger]):
@@ -29,7 +43,8 @@ class RunLogger(logging.LoggerAdapter[logging.Logger]):
 
 def _fields() -> dict[str, object]:
     if instance := running_instance():
-        return {"id": instance.started.id, "run_id": instance.run_id, "workflow": instance.started.workflow}
+        started = instance.started
+        return fields_of(started.id, instance.run_id, started.trace, workflow=started.workflow)
     return attempt_fields.get({})
 
 

@@ -1,6 +1,7 @@
 """Spans that end before any durable wait, and the trace context that links them across processes."""
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from datetime import datetime
 from typing import TypeAlias
 
@@ -9,10 +10,9 @@ from opentelemetry.trace import Link, Span, SpanKind, StatusCode
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from durabbit.history.events import Carrier
-from durabbit.history.failures import Failure
 from durabbit.telemetry import names
 
-Attributes: TypeAlias = Mapping[str, str | int | None]
+Attributes: TypeAlias = Mapping[str, str | float | None]
 
 _tracer = trace.get_tracer("durabbit")
 _w3c = TraceContextTextMapPropagator()
@@ -41,18 +41,24 @@ def begin(
         kind,
         {key: value for key, value in attributes.items() if value is not None},
         [Link(_span_of(link).get_span_context())] if link else None,
-        None if since is None else int(since.timestamp() * 1e9),
+        _nanoseconds(since),
     )
 
 
-def end(span: Span, outcome: str | None = None, failure: Failure | None = None) -> None:
+def end(
+    span: Span, outcome: str | None = None, error_type: str | None = None, *, until: datetime | None = None
+) -> None:
     if span.is_recording():
         if outcome:
             span.set_attribute(names.OUTCOME, outcome)
-        if failure:
-            span.set_attribute(names.ERROR_TYPE, failure.type)
-            span.set_status(StatusCode.ERROR, failure.type)
-        span.end()
+        if error_type:
+            span.set_attribute(names.ERROR_TYPE, error_type)
+            span.set_status(StatusCode.ERROR, error_type)
+        span.end(_nanoseconds(until))
+
+
+def around(name: str, attributes: Mapping[str, str | float]) -> AbstractContextManager[Span]:
+    return _tracer.start_as_current_span(name, attributes=attributes)
 
 
 def link(span: Span, to: Carrier | None) -> None:
@@ -76,6 +82,14 @@ def carrier_of(span: Span) -> Carrier | None:
 
 def current() -> Carrier | None:
     return carrier_of(trace.get_current_span())
+
+
+def trace_id(carrier: Carrier | None) -> str | None:
+    return carrier["traceparent"].split("-")[1] if carrier and "traceparent" in carrier else None
+
+
+def _nanoseconds(moment: datetime | None) -> int | None:
+    return None if moment is None else int(moment.timestamp() * 1e9)
 
 
 def _span_of(carrier: Carrier) -> Span:

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from msgspec import Raw, structs
-from opentelemetry.trace import Span, SpanKind
+from opentelemetry.trace import Span
 
 from durabbit.backend import tickets
 from durabbit.backend.backend import Backend
@@ -17,13 +17,14 @@ from durabbit.definitions.catalog import Catalog
 from durabbit.history import events as ev
 from durabbit.history.payloads import Codec
 from durabbit.patterns.machines.machine import Machine
-from durabbit.telemetry import logs, names, spans
+from durabbit.telemetry import logs, spans
 from durabbit.worker import activity_info
 from durabbit.worker.attempt import Attempt
+from durabbit.worker.attempt_reports import AttemptReport
 from durabbit.worker.chunks import ChunkRunner
 from durabbit.worker.claims import Claim, Claims, Stop
 from durabbit.worker.slots import Slot
-from durabbit.worker.verdicts import HandBack, Judge, Retry, Verdict, deadline_of
+from durabbit.worker.verdicts import HandBack, Judge, Verdict, deadline_of
 
 _DETAILS: Codec[Any] = Codec(Any, "a heartbeat's details")
 _LAST_WORDS_SECONDS = 1.0
@@ -80,6 +81,8 @@ class Activities:
         activity = self._catalog.activities.get(call.name)
         judge = Judge(call, activity, state, deadline_of(call, ticket.issued), self._catalog.max_payload)
         verdict = judge.unstarted(now, cancelled=claim.cancelled, lost=task.lost, expired=expired)
+        if task.lost:  # Its own worker could not say so.
+            AttemptReport(self._catalog.app, claim, call, state.attempt, self._clock).lost()
         if verdict or slot is None or activity is None:
             return verdict or HandBack()
         try:
@@ -110,23 +113,16 @@ class Activities:
         claim.pass_token._on_cancel(lambda: attempt.token.cancel(claim.pass_token.reason))
         if judge.activity and (parameter := judge.activity._signature.token_parameter):
             kwargs[parameter] = attempt.token
-        attributes: spans.Attributes = {
-            names.ID: claim.ticket.id,
-            names.ACTIVITY: call.name,
-            names.ATTEMPT: number,
-            names.DESTINATION: call.queue,
-            names.OPERATION_TYPE: "process",
-        }
-        span = spans.begin(f"activity {call.name}", claim.ticket.trace, attributes, kind=SpanKind.CONSUMER)
+        report = AttemptReport(self._catalog.app, claim, call, number, clock)
         context = Context()
-        context.run(self._prepare_context, claim, attempt, number, call.name, key, span)
+        context.run(self._prepare_context, claim, attempt, number, call.name, key, report.span)
         claim.stop = attempt.stop
         try:
             left = None if judge.deadline is None else judge.deadline - clock.now()
             ended = await attempt.run(function, args, kwargs, context, left)
             await self._claims.catch_up_token(claim)
         except asyncio.CancelledError:
-            spans.end(span, "handed back")
+            report.end(HandBack())
             raise
         finally:
             claim.stop = None
@@ -138,8 +134,8 @@ class Activities:
             token_fired=claim.pass_token.cancelled,
         )
         if attempt.stopped is Stop.CANCEL:
-            spans.link(span, claim.cancel_trace)
-        _end_span(span, verdict)
+            spans.link(report.span, claim.cancel_trace)
+        report.end(verdict)
         return verdict
 
     def _prepare_context(
@@ -167,7 +163,10 @@ class Activities:
             **self._facts_of_machine(claim.ticket),
         )
         activity_info.current.set(info)
-        logs.attempt_fields.set({"id": claim.ticket.id, "activity": name, "attempt": number})
+        ticket = claim.ticket
+        logs.attempt_fields.set(
+            logs.fields_of(ticket.id, claim.task.run_id, ticket.trace, activity=name, attempt=number)
+        )
         spans.make_current(span)
 
     def _facts_of_machine(self, ticket: tickets.Ticket) -> dict[str, Any]:
@@ -177,17 +176,3 @@ class Activities:
         payload = machine._code.payload(occasion.payload_of) if isinstance(machine, Machine) else _DETAILS
         facts = {name: getattr(occasion, name) for name in ("state", "command", "actor", "status", "error")}
         return facts | {"_payload": lambda: payload.decode(occasion.payload)}
-
-
-def _end_span(span: Span, verdict: Verdict) -> None:
-    match verdict:
-        case ev.ActivityCompleted():
-            spans.end(span, "completed")
-        case ev.ActivityCancelled():
-            spans.end(span, "cancelled")
-        case ev.ActivityFailed(failure=failure):
-            spans.end(span, "failed", None if failure.answer else failure)
-        case Retry(note=note):
-            spans.end(span, "failed", note.failure)
-        case _:
-            spans.end(span, "handed back")

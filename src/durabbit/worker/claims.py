@@ -10,11 +10,12 @@ from durabbit.backend import steering, tickets
 from durabbit.backend.backend import Backend
 from durabbit.backend.background import wait_or_timeout
 from durabbit.backend.messages import Tell
+from durabbit.backend.routes import Route
 from durabbit.client import pass_tokens
 from durabbit.history import events as ev
 from durabbit.ports.store import Lease, Task
-from durabbit.telemetry import names, spans
-from durabbit.telemetry.logs import log
+from durabbit.telemetry import metrics, names, spans
+from durabbit.telemetry.logs import RunLog
 from durabbit.tokens import CancellationToken
 from durabbit.values import CancelMode
 
@@ -46,10 +47,17 @@ class Claim:
         self.heartbeat_stored = True
         self.stop: Callable[[Stop, str | None], None] | None = None
         """Set while an attempt runs."""
+        self.has_begun = False
         self.pacing = False
         """Whether it is a chunk that waits between two items."""
 
-    def cancel(self, reason: str | None, trace: ev.Carrier | None) -> None:
+    def log(self, attempt: int | None = None) -> RunLog:
+        more = {"activity": getattr(self.ticket.job, "name", None)} | (
+            {"attempt": attempt} if attempt else {}
+        )
+        return RunLog(self.ticket.id, self.task.run_id, self.ticket.trace, **more)
+
+    def cancel(self, reason: str | None, trace: ev.Carrier | None, latency: float | None) -> None:
         job, told, self.cancelled = self.ticket.job, self.cancelled, True
         if (
             self.stop
@@ -61,6 +69,9 @@ class Claim:
             self.stop(Stop.CANCEL, reason)
             attributes = {names.ID: self.ticket.id, names.ACTIVITY: job.name, names.REASON: reason}
             spans.end(spans.begin(f"deliver cancel {job.name}", trace or self.ticket.trace, attributes))
+            if latency is not None:
+                own = {names.APP: Route.parse(self.ticket.home).app, names.ACTIVITY: job.name}
+                metrics.cancel_latency.record(max(latency, 0), own)
 
 
 class Claims:
@@ -89,7 +100,7 @@ class Claims:
                 claim.pass_token.cancel(tell.reason)
             return
         if claim:
-            claim.cancel(tell.reason, tell.trace)
+            claim.cancel(tell.reason, tell.trace, tell.since and self._backend.clock.now() - tell.since)
             return
         # The message can overtake the store's answer to this worker's claim.
         self._early_tells[tell.task_id] = None
@@ -144,8 +155,13 @@ class Claims:
         for claim in claims:
             renewal = by_task.get(claim.task.id)
             if renewal is None and claim.stop:
-                log.warning("run %r: an attempt has lost its lease to another worker", claim.ticket.id)
+                claim.log().warning(
+                    "run %r: an attempt has lost its lease to another worker", claim.ticket.id
+                )
                 claim.stop(Stop.LEASE_LOST, "lease lost")
             elif renewal and renewal.cancelled:
                 request = renewal.run_cancel and ev.decode(renewal.run_cancel)
-                claim.cancel(getattr(request, "reason", None), getattr(request, "trace", None))
+                if isinstance(request, ev.CancelRequested):
+                    claim.cancel(request.reason, request.trace, backend.clock.now() - request.at.timestamp())
+                else:
+                    claim.cancel(None, None, None)

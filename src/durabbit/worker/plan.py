@@ -177,9 +177,12 @@ class Plan:
     def _restart(self, successor: ev.RunStarted) -> None:
         execution, step = self.execution, self.step
         if successor.retried is None:  # An endless workflow must not make an endless trace.
-            verb = "continue" if isinstance(execution.ending, ev.RunContinued) else "fire"
-            attributes = {names.ID: successor.id, names.WORKFLOW: successor.workflow}
-            self.opening = spans.begin(f"{verb} {successor.workflow}", None, attributes, link=successor.trace)
+            name, last = successor.workflow, successor.trace
+            attributes = {names.ID: successor.id, names.WORKFLOW: name}
+            if isinstance(execution.ending, ev.RunContinued):
+                self.opening = spans.begin(f"continue {name}", None, attributes, link=last)
+            else:
+                self.opening = spans.begin(f"fire {name}", None, attributes, link=last)
             successor.trace = spans.carrier_of(self.opening)
         route = routes.route(self.backend.app, successor.queue, routes.RUNS, successor.workflow)
         step.restart = step.seq + len(self.events), successor.workflow, route

@@ -1,33 +1,27 @@
-"""The spans and log lines of a step. They follow its commit, so a refused or replayed step has none."""
+"""A step's log lines, metrics and spans. They follow its commit, so a refused or replayed step has none."""
+
+from collections.abc import Iterator
 
 from durabbit.diagnostics import findings
 from durabbit.diagnostics.findings import Finding
 from durabbit.history import events as ev
 from durabbit.history import limits
-from durabbit.telemetry import names, spans
-from durabbit.telemetry.logs import log
+from durabbit.runtime.journal import Interval
+from durabbit.telemetry import metrics, names, spans
+from durabbit.telemetry.logs import RunLog
 from durabbit.worker.plan import Plan
 
 
 def committed(plan: Plan, *, had_burst: bool) -> None:
-    started, journal = plan.execution.started, plan.execution.instance.journal
-    for notice in (*journal.notices, *_new_findings(plan, had_burst)):
-        log.warning("run %r: %s", started.id, notice)
-    journal.notices.clear()
-    if isinstance(ending := plan.execution.ending, ev.RunFailed):
-        fate = "will be retried" if plan.successor and plan.successor.retried else "failed"
-        log.warning("run %r %s: %s: %s", started.id, fate, ending.failure.type, ending.failure.message)
-    elif plan.step.outcome:
-        log.info("run %r %s", started.id, plan.step.status.replace("_", " "))
-    if isinstance(ending, ev.RunCompleted) and not plan.successor and (missed := plan.unreceived_signals()):
-        log.warning("run %r completed without receiving these signals: %s", started.id, ", ".join(missed))
-    if plan.opening:
-        spans.end(plan.opening)
+    execution, journal = plan.execution, plan.execution.instance.journal
+    found = _new_findings(plan, had_burst)
+    if found or journal.notices or execution.ending:
+        _log(plan, found)
+    if found or journal.timer_lags or execution.ending:
+        _measure(plan, found)
     if spans.enabled():
-        for event in plan.events:
-            if isinstance(event, ev.TimerFired | ev.TimerCancelled):
-                span = spans.begin("timer", started.trace, {names.ID: started.id}, since=event.since)
-                spans.end(span, event.kind.removeprefix("timer_"))
+        _trace(plan)
+    journal.forget_reports()
 
 
 def _new_findings(plan: Plan, had_burst: bool) -> list[Finding]:
@@ -41,3 +35,59 @@ def _new_findings(plan: Plan, had_burst: bool) -> list[Finding]:
     elif execution.length - len(plan.events) < limits.CONTINUE_AS_NEW_EVENTS <= execution.length:
         found.append(findings.large_history(execution.length))
     return found
+
+
+def _log(plan: Plan, found: list[Finding]) -> None:
+    started, ending = plan.execution.started, plan.execution.ending
+    log = RunLog(started.id, plan.step.run_id, started.trace)
+    for notice in (*plan.execution.instance.journal.notices, *found):
+        log.warning("run %r: %s", started.id, notice)
+    if isinstance(ending, ev.RunFailed):
+        fate = "will be retried" if plan.successor and plan.successor.retried else "failed"
+        log.warning("run %r %s: %s: %s", started.id, fate, ending.failure.type, ending.failure.message)
+    elif plan.step.outcome:
+        log.info("run %r %s", started.id, plan.step.status.replace("_", " "))
+    if isinstance(ending, ev.RunCompleted) and not plan.successor and (missed := plan.unreceived_signals()):
+        log.warning("run %r completed without receiving these signals: %s", started.id, ", ".join(missed))
+
+
+def _measure(plan: Plan, found: list[Finding]) -> None:
+    execution = plan.execution
+    own = {names.APP: plan.backend.app, names.WORKFLOW: execution.started.workflow}
+    for finding in found:
+        metrics.findings.add(1, own | {names.FINDING: str(finding.kind)})
+    for lag in execution.instance.journal.timer_lags:
+        metrics.timer_lag.record(lag, own)
+    if execution.ending:
+        metrics.runs.add(1, own | {names.OUTCOME: _outcome_of(execution.ending)})
+
+
+def _trace(plan: Plan) -> None:
+    started, instance = plan.execution.started, plan.execution.instance
+    own = {names.ID: started.id, names.RUN_ID: plan.step.run_id, names.WORKFLOW: started.workflow}
+    for interval in (*instance.journal.intervals, *_intervals_of_events(plan)):
+        cause = instance.cancel.trace if instance.cancel and interval.follows_cancel else None
+        attributes = {**own, names.CHILD: interval.child, **interval.attributes}
+        span = spans.begin(interval.name, started.trace, attributes, since=interval.since, link=cause)
+        spans.end(span, interval.outcome, interval.error_type, until=max(interval.since, plan.now))
+    if plan.opening:
+        spans.end(plan.opening)
+
+
+def _intervals_of_events(plan: Plan) -> Iterator[Interval]:
+    for event in plan.events:
+        if isinstance(event, ev.TimerFired | ev.TimerCancelled):
+            yield Interval("timer", event.since, outcome=event.kind.removeprefix("timer_"))
+        elif isinstance(event, ev.Ending):
+            started = plan.execution.started
+            yield Interval(
+                f"run {started.workflow}",
+                min(started.not_before or started.at, event.at),
+                outcome=_outcome_of(event),
+                error_type=event.failure.type if isinstance(event, ev.RunFailed) else None,
+                follows_cancel=isinstance(event, ev.RunCancelled),
+            )
+
+
+def _outcome_of(ending: ev.Ending) -> str:
+    return ending.kind.removeprefix("run_")

@@ -36,9 +36,8 @@ class Runs:
             await self._has_room.wait()
 
     def adopt(self, new: NewRun, started: ev.RunStarted) -> None:
-        known = (
-            new.run_id in self._cache
-        )  # A sweep or a message can overtake the store's answer to the start.
+        # A sweep or a message can overtake the store's answer to the start.
+        known = new.run_id in self._cache
         run = self._activate(new.run_id)
         if not known:
             run.execution, run.route, run.seq = self._stepper.execution_of(started), new.route, 1

@@ -10,7 +10,6 @@ from durabbit.backend.batcher import Batcher
 from durabbit.backend.messages import Work
 from durabbit.history import events as ev
 from durabbit.ports.store import Requeue, Settlement
-from durabbit.telemetry.logs import log
 from durabbit.worker.claims import Claim
 from durabbit.worker.verdicts import HandBack, Retry, expiry_of
 
@@ -38,7 +37,7 @@ class Settler:
         progress = ev.encode(tickets.Progress(retry.state, error, retry.items))
         if await self._requeue(claim, call, due, progress, ev.encode(note)):
             wait = due - note.at.timestamp()
-            log.warning(
+            claim.log(note.attempt).warning(
                 "run %r: attempt %d of %s failed, and the next is in %.3g s: %s",
                 *(claim.ticket.id, note.attempt, call.name, wait, error),
             )

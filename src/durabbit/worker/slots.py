@@ -5,8 +5,14 @@ from collections.abc import Callable
 
 class Slots:
     def __init__(self, size: int) -> None:
-        self.free = size
+        self.size = self.free = size
+        self.claiming = 0
+        """How many are set aside for a claim that is under way."""
         self.on_release: Callable[[], None] = lambda: None
+
+    @property
+    def in_use(self) -> int:
+        return max(self.size - self.free - self.claiming, 0)
 
     def take(self, count: int = 1) -> None:
         self.free -= count

@@ -14,9 +14,9 @@ from durabbit.definitions.catalog import Catalog
 from durabbit.errors import ConfigurationError, NondeterminismError
 from durabbit.history import events as ev
 from durabbit.history.failures import MAX_TRACEBACK_CHARACTERS
-from durabbit.ports.store import Changed, Lease, Loaded, NewTask, Step
+from durabbit.ports.store import Changed, Lease, Loaded, NewTask, Run, Step
 from durabbit.runtime.execution import Execution
-from durabbit.telemetry.logs import log
+from durabbit.telemetry.logs import RunLog
 from durabbit.values import Status, storable
 from durabbit.worker import reports
 from durabbit.worker.cache import Cache, CachedRun
@@ -124,7 +124,7 @@ class Stepper:
             elif not await self._advance(run, step, [ev.decode(body) for body in loaded.inbox], loaded.now):
                 run.woken = True
             elif stored.stall:
-                log.info("run %r is no longer stalled", stored.id)
+                _log_of(run, stored).info("run %r is no longer stalled", stored.id)
         except STALLS as error:
             await self._stall(run, step, loaded, error)
 
@@ -134,6 +134,7 @@ class Stepper:
         # To close a cron run would end its series.
         deadline = run.execution and not run.execution.started.cron and run.execution.started.deadline
         times_out = deadline.timestamp() if deadline else math.inf
+        log = _log_of(run, stored)
         self._cache.unload(run)
         if times_out <= loaded.now:
             event = ev.RunTimedOut(at=ev.moment(loaded.now))
@@ -193,7 +194,7 @@ class Stepper:
         if changed.cancelled:
             reason, trace = (cancel.reason, cancel.trace) if (cancel := instance.cancel) else (None, None)
             home = None if step.outcome else step.restart[2] if step.restart else run.route
-            backend.tell_cancelled(changed, home, reason, trace)
+            backend.tell_cancelled(changed, home, reason, trace, plan.now)
         for task, ticket in plan.tasks.values():
             self._dispatcher.issue(run.run_id, task, ticket, announce=task.id not in plan.unannounced)
         for address, answer in plan.answers:
@@ -206,3 +207,7 @@ class Stepper:
             backend.wake(run.run_id, step.restart[2] if step.restart else run.route)
         elif step.due:
             self._expect(step.due)
+
+
+def _log_of(run: CachedRun, stored: Run) -> RunLog:
+    return RunLog(stored.id, stored.run_id, run.execution.started.trace if run.execution else None)

@@ -96,10 +96,11 @@ class Tasks:
     async def claim_with_slots(self, count: int, claim: Callable[[], Awaitable[list[Task]]]) -> None:
         """The caller has seen to it that this many are free."""
         self.slots.take(count)
-        begun = 0
+        self.slots.claiming, begun = count, 0
         try:
             begun = self._begin_all(await claim())
         finally:
+            self.slots.claiming = 0
             self.slots.release(count - begun)
 
     async def _claim_chores(self, task_ids: list[str]) -> list[None]:
@@ -145,7 +146,7 @@ class Tasks:
         if isinstance(verdict, ev.ActivityEnded):
             await self._finish(claim, verdict)
             if isinstance(verdict, ev.ActivityFailed) and not (failure := verdict.failure).answer:
-                log.warning(
+                claim.log(verdict.attempts).warning(
                     "run %r: %s gave up: %s: %s", claim.ticket.id, call.name, failure.type, failure.message
                 )
             return

@@ -21,6 +21,7 @@ from durabbit.telemetry.logs import log
 from durabbit.worker.activities import Activities
 from durabbit.worker.cache import Cache
 from durabbit.worker.claims import Claim, Claims, Stop
+from durabbit.worker.gauges import Gauges
 from durabbit.worker.guard import Guard
 from durabbit.worker.intake import Intake
 from durabbit.worker.queries import Queries
@@ -68,6 +69,7 @@ class Worker:
             backend, self._cache, stepper, Queries(backend, self._cache, self._guard, stepper), settler
         )
         self.intake = Intake(backend, settings, self.tasks, self._consume_activities, agenda.sweep_now)
+        self.gauges = Gauges(backend, settings, self.tasks.slots)
         self.sweeper = Sweeper(backend, settings, agenda, self.runs, self.tasks, self.intake)
 
     async def _finish(self, claim: Claim, reply: ev.Reply) -> None:
@@ -143,7 +145,7 @@ class Worker:
             started=self._started,
             seen=self._backend.clock.now(),
             slots=self._settings.concurrency,
-            busy=self._settings.concurrency - self.tasks.slots.free,
+            busy=self.tasks.slots.in_use,
             version=_VERSION,
         )
         await self._backend.store.register(
@@ -154,6 +156,7 @@ class Worker:
         lease = self._settings.lease
         while True:
             await self._backend.persist(self.prune)
+            await self._backend.persist(self.gauges.sample)
             await asyncio.sleep(
                 min(lease / 3, _HOUSEKEEPING_SECONDS, max(self._catalog.retention or lease, 1))
             )

@@ -36,6 +36,8 @@ from durabbit.patterns.machines.image import (
 from durabbit.patterns.machines.process import Merge, Process
 from durabbit.patterns.machines.protocol import Response, Setback
 from durabbit.runtime.api import detached, now, until
+from durabbit.runtime.journal import Interval
+from durabbit.telemetry import names
 from durabbit.values import CancellationTokenHandling, ProcessStatus
 
 MAX_TRANSITIONS = 1000
@@ -128,6 +130,23 @@ class Pass:
     # Its steps
 
     async def _arrive(self, state: str, *, run_actions: bool = True) -> None:
+        known = {
+            names.STATE: state,
+            names.SOURCE_STATE: self._branch.state,
+            names.COMMAND: self._occasion.command,
+        }
+        interval = Interval(f"transition {state}", now(), {**known}, outcome="cancelled")
+        try:
+            await self._work_and_persist(state, run_actions)
+            interval.outcome = "completed"
+        except _Failed as failed:
+            if (cause := failed.setback.failure.type) != "CancelledError":
+                interval.outcome, interval.error_type = "failed", cause
+            raise
+        finally:
+            private.note(interval)
+
+    async def _work_and_persist(self, state: str, run_actions: bool) -> None:
         process, branch, blueprint = self._process, self._branch, self._image.blueprint
         if next(self._tally) > MAX_TRANSITIONS:
             raise self._limit(
@@ -149,7 +168,10 @@ class Pass:
 
     def _checkpoint(self) -> None:
         token = self._token
-        if token and token.fired and self._image.blueprint.token_handling is CancellationTokenHandling.THROW:
+        throws = self._image.blueprint.token_handling is CancellationTokenHandling.THROW
+        outcome = "passed" if not (token and token.fired) else "cancelled" if throws else "ignored"
+        private.note(Interval(f"checkpoint {self._branch.state}", now(), outcome=outcome))
+        if token and token.fired and throws:
             summary = f"the pass was cancelled at the checkpoint of state {self._branch.state!r}"
             raise _Failed(Setback(summary, Failure("CancelledError", token.reason or "")))
 

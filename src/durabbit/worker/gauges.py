@@ -1,0 +1,41 @@
+"""Samples the metrics that are levels, and not events."""
+
+from collections import Counter
+
+from durabbit.backend.backend import Backend
+from durabbit.backend.routes import Route
+from durabbit.telemetry import metrics, names
+from durabbit.values import Status
+from durabbit.worker.settings import Settings
+from durabbit.worker.slots import Slots
+
+_MOST_STALLS_COUNTED = 1000
+
+
+class Gauges:
+    def __init__(self, backend: Backend, settings: Settings, slots: Slots) -> None:
+        self._backend = backend
+        self._slots = slots
+        self._routes = set(map(Route.parse, settings.activity_routes))
+        """Every route that has been reported, so that one that drains is set to zero."""
+
+    async def sample(self) -> None:
+        if not metrics.enabled():
+            return
+        store, app = self._backend.store, self._backend.app
+        own = {names.APP: app}
+        metrics.slots_used.set(self._slots.in_use, own)
+        metrics.slots_limit.set(self._slots.size, own)
+        stalled = await store.runs(
+            app, status=Status.STALLED, workflow=None, labels={}, before=None, limit=_MOST_STALLS_COUNTED
+        )
+        metrics.stalled_runs.set(len(stalled), own)
+        waiting: Counter[Route] = Counter()
+        for row in await store.backlog(app):
+            if (route := Route.parse(row.route)).noun == "activity":
+                waiting[route.announced] += row.waiting
+        self._routes.update(waiting)
+        for route in self._routes:
+            metrics.backlog.set(
+                waiting[route], own | {names.ACTIVITY: route.name, names.DESTINATION: route.queue}
+            )
