@@ -69,4 +69,4 @@ bench: .venv-bench/.installed
 	$(call install,--no-compile -e . -r requirements/runtime-tests.txt)
 
 .venv-bench/.installed: $(PINS) requirements/bench.txt
-	$(call install,-e . -r requirements/bench.txt)
+	$(call install,-e '.[dashboard]' -r requirements/bench.txt)

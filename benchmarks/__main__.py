@@ -27,6 +27,7 @@ def parse_arguments() -> tuple[list[Case], argparse.Namespace]:
         parser.add_argument(f"--{field}", nargs="+", choices=choices, default=choices, help="only these")
     parser.add_argument("--targets", action="store_true", help="only what the targets compare")
     parser.add_argument("--machines", action="store_true", help="only state machines and tokens")
+    parser.add_argument("--dashboard", action="store_true", help="only the dashboard")
     parser.add_argument("--rounds", type=positive, default=3, help="figures are medians of this many")
     parser.add_argument("-n", "--count", type=positive, help="workflows (W1) or samples (W2, W3) a round")
     arguments = parser.parse_args()
@@ -57,8 +58,8 @@ def medians(rounds: list[Figures]) -> Figures:
     return {name: statistics.median(figures[name] for figures in rounds) for name in rounds[0]}
 
 
-def measure_machines(count: int | None) -> int:
-    command = [sys.executable, "-m", "benchmarks.machines", *(["--count", str(count)] if count else [])]
+def measure_alone(module: str, count: int | None) -> int:
+    command = [sys.executable, "-m", f"benchmarks.{module}", *(["--count", str(count)] if count else [])]
     with private_servers() as servers:
         return subprocess.run(command, cwd=CHECKOUT, env=os.environ | servers).returncode
 
@@ -66,9 +67,13 @@ def measure_machines(count: int | None) -> int:
 def main() -> int:
     cases, arguments = parse_arguments()
     if arguments.machines:
-        return measure_machines(arguments.count)
+        return measure_alone("machines", arguments.count)
+    if arguments.dashboard:
+        return measure_alone("dashboard", arguments.count)
     missed = measure_workloads(cases, arguments)
-    return missed | (measure_machines(arguments.count) if cases == CASES else 0)
+    for module in ("machines", "dashboard") if cases == CASES else ():
+        missed |= measure_alone(module, arguments.count)
+    return missed
 
 
 def measure_workloads(cases: list[Case], arguments: argparse.Namespace) -> int:
