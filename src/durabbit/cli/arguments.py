@@ -1,7 +1,5 @@
 """Reads values as people type them in a shell."""
 
-import contextlib
-import json
 import os
 import re
 from collections.abc import Iterable
@@ -13,6 +11,7 @@ from msgspec import Raw
 from typer.core import TyperCommand
 
 from durabbit.errors import ConfigurationError
+from durabbit.history.payloads import syntax_problem
 from durabbit.values import read_duration
 
 IdArgument: TypeAlias = Annotated[str, typer.Argument(metavar="ID", help="The run's id.")]
@@ -72,15 +71,11 @@ def call(typed: list[str] | None, named: list[str] | None) -> tuple[list[Raw], d
 
 def payload(typed: str, what: str) -> Raw:
     """The JSON as it was typed, so that no digit is lost. The engine checks it against its annotation."""
-    try:
-        with contextlib.suppress(RecursionError):  # The engine names its limit.
-            json.loads(typed, parse_int=str)
-    except json.JSONDecodeError as error:
-        problem = error.msg.removesuffix(" at")
+    if problem := syntax_problem(typed):
         raise UsageError(
-            f"{what} is not JSON: {problem} at line {error.lineno}, column {error.colno}. "
+            f"{what} is not JSON: {problem}. "
             """Text needs double quotes, inside single ones for the shell: '"ada"' or '{"name": "ada"}'."""
-        ) from None
+        )
     return Raw(os.fsencode(typed))
 
 

@@ -1,6 +1,7 @@
 """Arguments and results as JSON, checked against their annotations on the way in and out."""
 
 import inspect
+import json
 import math
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -52,6 +53,17 @@ def _check_shape(plain: object, depth: int = 0) -> None:
             raise RecursionError
         for item in plain.values() if isinstance(plain, dict) else plain:
             _check_shape(item, depth + 1)
+
+
+def syntax_problem(typed: str) -> str | None:
+    """What keeps typed text from being JSON, and where."""
+    try:
+        json.loads(typed, parse_int=str)
+    except RecursionError:
+        pass  # A codec names its limit.
+    except json.JSONDecodeError as error:
+        return f"{error.msg.removesuffix(' at')} at line {error.lineno}, column {error.colno}"
+    return None
 
 
 class Codec(Generic[T]):
