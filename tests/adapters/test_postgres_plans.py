@@ -33,6 +33,15 @@ FROM durabbit.runs WHERE length(id) = 480;
 INSERT INTO durabbit.schedules SELECT app, id, 1, '', {LATER} FROM durabbit.runs WHERE length(id) = 480;
 """
 
+# Runs lie in the order of their ids, which makes a walk along the primary key look cheap.
+IN_ORDER = f"""
+INSERT INTO durabbit.runs
+    (run_id, app, id, generation, workflow, route, labels, seq, posted, room, watchers, status)
+SELECT n, '{APP}', n, 1, 'order', '{HOME}', '{{}}', 1, 1, 9, '{{}}',
+    CASE WHEN n % 7 = 0 THEN 'failed' ELSE 'completed' END
+FROM generate_series(1000, 9999) n
+"""
+
 TOUCHED = """
 SELECT sum(pg_stat_get_xact_blocks_fetched(oid)), sum(pg_stat_get_xact_tuples_returned(oid))
 FROM pg_class WHERE relnamespace = 'durabbit'::regnamespace
@@ -153,3 +162,13 @@ async def test_statements_planned_on_small_tables_touch_only_the_rows_named(mete
     assert not scanning, str(one)
     quadratic = [name for name in many if many[name][1] > 2 * BATCH * (one[name][1] + 1)]
     assert not quadratic, str(many)
+
+
+async def test_listing_reads_one_page_of_each_status_once_the_planner_knows_the_table(metered):
+    store, meter = metered
+    await meter.execute(IN_ORDER)
+    await meter.execute("ANALYZE durabbit.runs")
+    for before in (None, "5000"):
+        page = await store.runs(APP, status=None, workflow=None, labels={}, before=before, limit=BATCH)
+        assert len(page) == BATCH
+    assert meter.most["runs"][1] <= 3 * BATCH

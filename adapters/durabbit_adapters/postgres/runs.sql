@@ -51,11 +51,13 @@ SELECT {run} FROM durabbit.runs r WHERE app = $1 AND id = $2 ORDER BY generation
 SELECT {run} FROM durabbit.runs r WHERE run_id = $3 AND (app, id) IS NOT DISTINCT FROM ($1, $2);
 
 -- name: runs
+-- Given an equality on status, the planner walks the primary key instead, and all of it for a status that no run has.
+-- The CASE keeps it from guessing that so few rows match that it may as well sort them.
 SELECT {run} FROM unnest($2::text[]) AS wanted(status), LATERAL (
     SELECT * FROM durabbit.runs
-    WHERE status = wanted.status AND app = $1 AND run_id < coalesce($5::text, '~')
-        AND workflow = coalesce($3, workflow) AND labels @> $4::text::jsonb
-    ORDER BY run_id DESC LIMIT $6
+    WHERE (status, app) >= (wanted.status, $1) AND (status, app, run_id) < (wanted.status, $1, coalesce($5::text, '~'))
+        AND CASE WHEN workflow = coalesce($3, workflow) THEN labels @> $4::text::jsonb END
+    ORDER BY status DESC, app DESC, run_id DESC LIMIT $6
 ) r
 ORDER BY r.run_id DESC LIMIT $6;
 
@@ -75,7 +77,7 @@ FROM unnest($1::text[], $2::int8[]) WITH ORDINALITY AS wanted(run_id, position, 
 ORDER BY wanted.n, part.kind, part.position;
 
 -- name: events
-SELECT body FROM durabbit.events WHERE run_id = $1 AND seq >= $2 ORDER BY seq LIMIT $3;
+SELECT body FROM durabbit.events WHERE run_id = $1 AND seq >= $2 AND seq < $2 + $3 ORDER BY seq;
 
 -- name: due_by_post
 CASE WHEN r.holder IS NULL AND r.stall IS NULL THEN least(r.due, post.due) ELSE r.due END

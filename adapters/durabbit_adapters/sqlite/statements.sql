@@ -34,7 +34,7 @@ WHERE status = :status AND app = :app AND run_id < coalesce(:before, '~') AND wo
 ORDER BY run_id DESC LIMIT :limit;
 
 -- name: events
-SELECT body FROM durabbit_events WHERE run_id = :run_id AND seq >= :seq ORDER BY seq LIMIT :limit;
+SELECT body FROM durabbit_events WHERE run_id = :run_id AND seq >= :seq AND seq < :stop ORDER BY seq;
 
 -- name: inbox
 SELECT body FROM durabbit_inbox WHERE run_id = :run_id ORDER BY n;

@@ -129,13 +129,13 @@ class Tables(ABC):
             return None
         run = sql.run_of(rows[0])
         first = 0 if position < 0 else max(position, run.base)
-        events = self._query("events", run_id=run_id, seq=first, limit=-1)
+        events = self._query("events", run_id=run_id, seq=first, stop=math.inf)
         inbox = self._query("inbox", run_id=run_id)
         return Loaded(run, [row[0] for row in events], [row[0] for row in inbox], self._database.now)
 
     @reads
     def events(self, run_id: str, start: int, limit: int) -> list[bytes]:
-        return [row[0] for row in self._query("events", run_id=run_id, seq=start, limit=limit)]
+        return [row[0] for row in self._query("events", run_id=run_id, seq=start, stop=start + limit)]
 
     @reads
     def tasks(self, run_id: str) -> list[Task]:

@@ -295,7 +295,7 @@ class Store(Protocol):
         """
 
     async def events(self, run_id: str, start: int, limit: int) -> list[bytes]:
-        """The stored events from this position on."""
+        """The events at the `limit` positions from `start` on, less those that `prune` has deleted."""
 
     async def tasks(self, run_id: str) -> list[Task]: ...
 

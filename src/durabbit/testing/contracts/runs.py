@@ -172,6 +172,7 @@ class RunCases:
         assert (await loaded(store, "r", -1)).events == [b"second", b"third"]
         await store.prune(APP, FUTURE, 10)
         assert (await loaded(store, "r", -1)).events == [b"third"]
+        assert (await store.events("r", 0, 2), await store.events("r", 1, 2)) == ([], [b"third"])
 
     async def test_a_run_is_claimed_if_it_has_a_due_and_is_not_paused(self, store: Store) -> None:
         await start(store, *(run_ids := ["owed", "idle", "paused", "closed"]))
