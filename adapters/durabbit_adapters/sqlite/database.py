@@ -5,10 +5,12 @@ import re
 import sqlite3
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from durabbit.errors import ConfigurationError, Unavailable
+from durabbit.ports import forks
 from durabbit_adapters import sql
 
 _PACKAGE = "durabbit_adapters.sqlite"
@@ -16,6 +18,9 @@ _STATEMENTS = sql.statements(_PACKAGE, "statements.sql")
 _BUSY_SECONDS = 10
 _PASSING = ("SQLITE_BUSY", "SQLITE_LOCKED", "SQLITE_FULL", "SQLITE_IOERR", "SQLITE_PROTOCOL")
 _MISCONFIGURED = ("SQLITE_CANTOPEN", "SQLITE_NOTADB", "SQLITE_READONLY", "SQLITE_PERM", "SQLITE_CORRUPT")
+
+_on_disk: "weakref.WeakSet[Database]" = weakref.WeakSet()
+_listing = threading.Lock()
 
 
 class Database:
@@ -26,10 +31,14 @@ class Database:
         self._clock = clock
         self._lock = threading.Lock()
         self._connection: sqlite3.Connection | None = None
+        self._is_open = False
+        if path != ":memory:":
+            with _listing:
+                _on_disk.add(self)
 
     def open(self) -> str:
         with self._lock, self._translated():
-            self._connection = self._connection or self._connect()
+            self._connection, self._is_open = self._connection or self._connect(), True
         with self.transaction(writes=True) as connection:
             return _migrate(connection)
 
@@ -47,15 +56,20 @@ class Database:
 
     def close(self) -> None:
         with self._lock:
-            if connection := self._connection:
-                self._connection = None
-                connection.close()
+            self._is_open = False
+            self._disconnect()
+
+    def _disconnect(self) -> None:
+        if connection := self._connection:
+            self._connection = None
+            connection.close()
 
     @contextlib.contextmanager
     def transaction(self, *, writes: bool) -> Iterator[sqlite3.Connection]:
         with self._lock, self._translated():
-            if (connection := self._connection) is None:
+            if not self._is_open:
                 raise Unavailable("the client or worker has been closed")
+            connection = self._connection = self._connection or self._connect()
             # A reader that turns to writing can fail at once, however long it is willing to wait.
             connection.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
             self.now = self._clock()
@@ -81,6 +95,16 @@ class Database:
                     "It must be a database, or not exist yet, in a directory that this process may write to."
                 ) from None
             raise
+
+
+@forks.guard
+def _disconnected() -> Iterator[None]:
+    """A child would take its parent's locks on the file for its own. The next transaction connects again."""
+    with _listing, contextlib.ExitStack() as locks:
+        for database in list(_on_disk):
+            locks.enter_context(database._lock)
+            database._disconnect()
+        yield
 
 
 def _use_write_ahead_log(connection: sqlite3.Connection) -> None:
