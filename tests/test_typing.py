@@ -79,6 +79,22 @@ async def main() -> None:
         await client.start(charge, "ada", 1)  # wrong
     async with durabbit.testing.environment(app) as env:
         assert_type(await env.run(subscription, "ada"), Receipt)
+
+
+def view(door: durabbit.Machine[int]) -> None:
+    with app.connect_sync() as client:
+        run = client.within(object()).start(subscription, "ada")
+        assert_type(run.result(timeout=5), Receipt)
+        assert_type(client.run(subscription, "ada"), Receipt)
+        assert_type(run.describe(), durabbit.RunInfo)
+        assert_type(next(client.list(status="running")), durabbit.RunInfo)
+        assert_type(client.start(door, 1).snapshot().data, int)
+        client.get("a", door).command("push", actor="ada")
+        client.get_schedule("nightly").update(every=60)
+        client.get("a", door).command("push", actor=1)  # wrong
+        client.start(subscription, 1)  # wrong
+        run.signal(approve, "yes")  # wrong
+        run.cancel(reason=1)  # wrong
 """
 
 

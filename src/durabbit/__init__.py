@@ -9,7 +9,7 @@ from durabbit.client.process import Process
 from durabbit.client.run import Run
 from durabbit.client.schedules import Schedule, ScheduleInfo
 from durabbit.client.snapshots import Snapshot
-from durabbit.client.sync import SyncClient, SyncProcess, SyncRun
+from durabbit.client.sync import SyncClient, SyncProcess, SyncRun, SyncSchedule
 from durabbit.definitions.activity import Activity
 from durabbit.definitions.handles import ChildRun, get
 from durabbit.definitions.messages import Query, Signal, Update
@@ -124,6 +124,7 @@ __all__ = [
     "SyncClient",
     "SyncProcess",
     "SyncRun",
+    "SyncSchedule",
     "Unavailable",
     "Update",
     "UpdateRejected",
