@@ -6,6 +6,7 @@ import typer
 
 from durabbit.cli import (
     daemon,
+    dashboard,
     machines,
     messages,
     reading,
@@ -37,6 +38,7 @@ for topic in (
     upkeep,
     schedules,
     machines,
+    dashboard,
 ):
     program.add_typer(topic.commands)
 
