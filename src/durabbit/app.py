@@ -205,14 +205,17 @@ class App:
         backend = self._backend(store, broker)
         async with backend.opened(wait=True):
             client = Client(self._catalog, backend)
-            async with Worker(self._catalog, backend, client, settings).running():
+            async with Worker(self._catalog, backend, client, settings).running(self._broker_url(broker)):
                 yield client
 
     def _backend(self, store: str | None, broker: str | None) -> Backend:
         self._catalog.check()
         store = _first_given(store, os.environ.get("DURABBIT_STORE"), self._store, DEFAULT_STORE)
-        broker = _first_given(broker, os.environ.get("DURABBIT_BROKER"), self._broker, NO_BROKER)
+        broker = self._broker_url(broker)
         return Backend(self.name, registry.store_for(store), partial(registry.transport_for, broker), Clock())
+
+    def _broker_url(self, broker: str | None) -> str:
+        return _first_given(broker, os.environ.get("DURABBIT_BROKER"), self._broker, NO_BROKER)
 
 
 def _first_given(*urls: object) -> str:

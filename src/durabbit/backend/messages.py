@@ -51,6 +51,8 @@ class Tell(_Hint, tag="cancel"):
     """Whether it is only the token of a machine's pass that has fired."""
     since: float | None = None
     """When the cancellation was asked for."""
+    answered: int | None = None
+    """In place of a cancellation: another worker has recorded the reply to the claim with this fence."""
 
 
 class Closed(_Hint, tag="closed"):

@@ -22,6 +22,10 @@ class Catalog:
     activities: dict[str, Activity[..., Any]] = field(default_factory=dict)
     workflows: dict[str, Workflow[..., Any]] = field(default_factory=dict)
     lifespans: list[Callable[[], AbstractAsyncContextManager[object]]] = field(default_factory=list)
+    gateways: dict[Callable[..., AbstractAsyncContextManager[Any]], list[object]] = field(
+        default_factory=dict
+    )
+    """What opens each gateway, given a worker's `Host` and these parts, which are its adapter's own."""
 
     @property
     def definitions(self) -> list[Activity[..., Any] | Workflow[..., Any]]:
@@ -48,6 +52,8 @@ class Catalog:
         for definition in other.definitions:
             self.add(definition)
         self.lifespans.extend(each for each in other.lifespans if each not in self.lifespans)
+        for opener, parts in other.gateways.items():
+            self.gateways[opener] = list(dict.fromkeys([*self.gateways.get(opener, ()), *parts]))
 
     def check(self) -> None:
         for definition in self.definitions:

@@ -6,7 +6,7 @@ from typing import Any, get_type_hints
 
 from msgspec import Raw, Struct
 
-from durabbit.errors import ActivityFailed, Error
+from durabbit.errors import ActivityFailed, Error, RemoteError
 from durabbit.history.payloads import Codec
 from durabbit.values import storable
 
@@ -32,6 +32,12 @@ class Failure(Struct, frozen=True, omit_defaults=True):
 
 
 def failure_of(error: BaseException, answer: Answer | None = None) -> Failure:
+    if type(error) is RemoteError:
+        return Failure(
+            storable(error.error_type, MAX_MESSAGE_CHARACTERS),
+            storable(error.message, MAX_MESSAGE_CHARACTERS),
+            storable(error.traceback, MAX_TRACEBACK_CHARACTERS),
+        )
     summary = traceback.TracebackException.from_exception(error)
     text = "".join(summary.format()) if error.__traceback__ else ""
     return Failure(

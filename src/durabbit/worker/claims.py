@@ -32,6 +32,7 @@ class Stop(Enum):
     HEARTBEAT_TIMEOUT = auto()
     SHUTDOWN = auto()
     LEASE_LOST = auto()
+    ANSWERED = auto()
 
 
 class Claim:
@@ -48,6 +49,8 @@ class Claim:
         self.stop: Callable[[Stop, str | None], None] | None = None
         """Set while an attempt runs."""
         self.has_begun = False
+        self.shared = False
+        """Whether its attempt is a remote one, whose reply any worker may record."""
         self.pacing = False
         """Whether it is a chunk that waits between two items."""
 
@@ -95,6 +98,10 @@ class Claims:
 
     def tell(self, tell: Tell) -> None:
         claim = self.held.get(tell.task_id)
+        if tell.answered is not None:
+            if claim and claim.stop and claim.task.fence == tell.answered:
+                claim.stop(Stop.ANSWERED, None)
+            return
         if tell.token_only:
             if claim:  # Else it will read the token once it is held.
                 claim.pass_token.cancel(tell.reason)
@@ -155,9 +162,10 @@ class Claims:
         for claim in claims:
             renewal = by_task.get(claim.task.id)
             if renewal is None and claim.stop:
-                claim.log().warning(
-                    "run %r: an attempt has lost its lease to another worker", claim.ticket.id
-                )
+                if not claim.shared:
+                    claim.log().warning(
+                        "run %r: an attempt has lost its lease to another worker", claim.ticket.id
+                    )
                 claim.stop(Stop.LEASE_LOST, "lease lost")
             elif renewal and renewal.cancelled:
                 request = renewal.run_cancel and ev.decode(renewal.run_cancel)

@@ -51,14 +51,14 @@ class Runs:
     def ask(self, ask: Ask) -> None:
         self._activate(ask.run_id).asks[ask.ticket] = ask
 
-    async def finish(self, claim: Claim, reply: ev.Reply) -> None:
+    async def finish(self, claim: Claim, reply: ev.Reply) -> bool:
         """Record the end of a task: with the run's next step if the run is in memory, else in its inbox."""
         if claim.task.run_id in self._cache:
             finished = Finished(claim, reply, asyncio.get_running_loop().create_future())
             self._activate(claim.task.run_id).finished.append(finished)
             if await finished.recorded:
-                return
-        await self._settler.end(claim, reply)
+                return True
+        return await self._settler.end(claim, reply)
 
     def _activate(self, run_id: str) -> CachedRun:
         run = self._cache.check_out(run_id)

@@ -24,31 +24,37 @@ class Settler:
             size=lambda settlement: len(settlement.event or b""),
         )
 
-    async def end(self, claim: Claim, reply: ev.Reply | None) -> None:
+    async def end(self, claim: Claim, reply: ev.Reply | None) -> bool:
+        """False, here and below, if the lease was not the latest."""
         backend, run_id = self._backend, claim.task.run_id
         if reply is None:
-            await self._settle(Settlement(run_id, claim.lease))
-        elif await self._settle(Settlement(run_id, claim.lease, ev.encode(reply), backend.after_grace())):
+            return await self._settle(Settlement(run_id, claim.lease))
+        if settled := await self._settle(
+            Settlement(run_id, claim.lease, ev.encode(reply), backend.after_grace())
+        ):
             backend.wake(run_id, claim.ticket.home, claim.ticket.trace)
+        return settled
 
-    async def retry(self, claim: Claim, call: ev.ActivityScheduled, retry: Retry) -> None:
+    async def retry(self, claim: Claim, call: ev.ActivityScheduled, retry: Retry) -> bool:
         note, due = retry.note, retry.note.retry_at.timestamp()
         error = f"{note.failure.type}: {note.failure.message}"
         progress = ev.encode(tickets.Progress(retry.state, error, retry.items))
-        if await self._requeue(claim, call, due, progress, ev.encode(note)):
+        if settled := await self._requeue(claim, call, due, progress, ev.encode(note)):
             wait = due - note.at.timestamp()
             claim.log(note.attempt).warning(
                 "run %r: attempt %d of %s failed, and the next is in %.3g s: %s",
                 *(claim.ticket.id, note.attempt, call.name, wait, error),
             )
             self._expect(due)
+        return settled
 
-    async def hand_back(self, claim: Claim, call: ev.ActivityScheduled, verdict: HandBack) -> None:
+    async def hand_back(self, claim: Claim, call: ev.ActivityScheduled, verdict: HandBack) -> bool:
         backend, progress = self._backend, claim.task.progress
         if verdict.items:
             progress = ev.encode(structs.replace(tickets.read_progress(progress), items=verdict.items))
-        if await self._requeue(claim, call, verdict.due or backend.clock.now(), progress, None):
+        if settled := await self._requeue(claim, call, verdict.due or backend.clock.now(), progress, None):
             backend.outbox.publish(Work(claim.task.id, self._route_of(call)), claim.ticket.trace)
+        return settled
 
     async def _requeue(
         self, claim: Claim, call: ev.ActivityScheduled, due: float, progress: bytes | None, note: bytes | None

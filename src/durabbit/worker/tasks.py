@@ -16,10 +16,11 @@ from durabbit.telemetry.logs import log
 from durabbit.worker.activities import Activities
 from durabbit.worker.claims import Claim, Claims
 from durabbit.worker.errands import Errand
+from durabbit.worker.remote_attempts import RemoteAttempts
 from durabbit.worker.settings import Settings
 from durabbit.worker.settler import Settler
 from durabbit.worker.slots import Slot, Slots
-from durabbit.worker.verdicts import Retry
+from durabbit.worker.verdicts import Retry, Verdict
 
 
 class Tasks:
@@ -33,8 +34,9 @@ class Tasks:
         settings: Settings,
         claims: Claims,
         activities: Activities,
+        remote: RemoteAttempts,
         settler: Settler,
-        finish: Callable[[Claim, ev.Reply], Awaitable[None]],
+        finish: Callable[[Claim, ev.Reply], Awaitable[bool]],
         expect: Callable[[float], None],
     ) -> None:
         self.running = Background()
@@ -47,6 +49,7 @@ class Tasks:
         self._named_routes = [*settings.activity_routes, *settings.deferred_routes]
         self._claims = claims
         self._activities = activities
+        self._remote = remote
         self._settler = settler
         self._finish = finish
         self._expect = expect
@@ -131,8 +134,6 @@ class Tasks:
         try:
             if isinstance(job, ev.ActivityScheduled):
                 await self._see_activity_through(claim, job)
-                if job.limit:
-                    self.on_gate_left()
             elif reply := await self._backend.persist(Errand(self._backend, self._claims, claim).carry_out):
                 await self._finish(claim, reply)
             else:
@@ -142,17 +143,32 @@ class Tasks:
 
     async def _see_activity_through(self, claim: Claim, call: ev.ActivityScheduled) -> None:
         slot = Slot(self.slots) if claim.task.route in self._activity_routes else None
-        verdict = await self._activities.carry_out(claim, call, slot)
+        if not call.chunk and (gateway := self._remote.gateway_for(call.name)):
+            await self._remote.see_through(claim, call, gateway, slot)
+        else:
+            await self.record(claim, call, await self._activities.carry_out(claim, call, slot))
+
+    async def record(self, claim: Claim, call: ev.ActivityScheduled, verdict: Verdict) -> bool:
+        """False if the claim's lease was not the latest."""
+        recorded = await self._record(claim, call, verdict)
+        if call.limit:
+            self.on_gate_left()
+        return recorded
+
+    async def _record(self, claim: Claim, call: ev.ActivityScheduled, verdict: Verdict) -> bool:
         if isinstance(verdict, ev.ActivityEnded):
-            await self._finish(claim, verdict)
-            if isinstance(verdict, ev.ActivityFailed) and not (failure := verdict.failure).answer:
+            recorded = await self._finish(claim, verdict)
+            if (
+                recorded
+                and isinstance(verdict, ev.ActivityFailed)
+                and not (failure := verdict.failure).answer
+            ):
                 claim.log(verdict.attempts).warning(
                     "run %r: %s gave up: %s: %s", claim.ticket.id, call.name, failure.type, failure.message
                 )
-            return
+            return recorded
         # The task may be claimed again as soon as the store has it, before this call returns.
         self._claims.release(claim)
         if isinstance(verdict, Retry):
-            await self._settler.retry(claim, call, verdict)
-        else:
-            await self._settler.hand_back(claim, call, verdict)
+            return await self._settler.retry(claim, call, verdict)
+        return await self._settler.hand_back(claim, call, verdict)

@@ -23,14 +23,18 @@ from durabbit.worker.cache import Cache
 from durabbit.worker.claims import Claim, Claims, Stop
 from durabbit.worker.gauges import Gauges
 from durabbit.worker.guard import Guard
+from durabbit.worker.host import Host
 from durabbit.worker.intake import Intake
 from durabbit.worker.queries import Queries
+from durabbit.worker.remote_attempts import RemoteAttempts
+from durabbit.worker.replies import Replies
 from durabbit.worker.runs import Runs
 from durabbit.worker.settings import Settings
 from durabbit.worker.settler import Settler
 from durabbit.worker.stepper import Stepper
 from durabbit.worker.sweeper import Agenda, Sweeper
 from durabbit.worker.tasks import Tasks
+from durabbit.worker.verdicts import Verdict
 
 _LAST_RECORDS_SECONDS = 5.0
 _HOUSEKEEPING_SECONDS = 5.0
@@ -45,6 +49,7 @@ class Worker:
         self._started = backend.clock.now()
         self._catalog = catalog
         self._backend = backend
+        self._client = client
         self._settings = settings
         self._run_routes = frozenset(settings.run_routes)
         self._activity_routes = frozenset(settings.activity_routes)
@@ -59,8 +64,16 @@ class Worker:
         settler = Settler(backend, agenda.expect)
         self.claims = Claims(backend, settings.lease)
         self.activities = Activities(catalog, backend, self.claims, client, self._resources)
+        self._remote = RemoteAttempts(catalog, backend, settings.lease, self._record)
         self.tasks = Tasks(
-            backend, settings, self.claims, self.activities, settler, self._finish, agenda.expect
+            backend,
+            settings,
+            self.claims,
+            self.activities,
+            self._remote,
+            settler,
+            self._finish,
+            agenda.expect,
         )
         stepper = Stepper(
             catalog, backend, self._cache, self._guard, self.tasks, agenda.expect, self.step_lease
@@ -72,24 +85,37 @@ class Worker:
         self.gauges = Gauges(backend, settings, self.tasks.slots)
         self.sweeper = Sweeper(backend, settings, agenda, self.runs, self.tasks, self.intake)
 
-    async def _finish(self, claim: Claim, reply: ev.Reply) -> None:
-        await self.runs.finish(claim, reply)
+    async def _finish(self, claim: Claim, reply: ev.Reply) -> bool:
+        return await self.runs.finish(claim, reply)
+
+    async def _record(self, claim: Claim, call: ev.ActivityScheduled, verdict: Verdict) -> bool:
+        return await self.tasks.record(claim, call, verdict)
 
     # Starting and stopping
 
     @contextlib.asynccontextmanager
-    async def running(self) -> AsyncIterator[None]:
+    async def running(self, broker: str | None = None) -> AsyncIterator[None]:
+        """With no broker's URL, as in the test environment, no gateway is opened."""
         async with contextlib.AsyncExitStack() as stack:
             for lifespan in self._catalog.lifespans:
                 yielded = await stack.enter_async_context(lifespan())
                 self._resources.extend(yielded if type(yielded) is tuple else [yielded])
             stack.enter_context(self._guard)
             stack.push_async_callback(self._halt)
+            if broker:
+                await self._open_gateways(stack, broker)
             await self._start()
             try:
                 yield
             finally:
                 await self._wind_down()
+
+    async def _open_gateways(self, stack: contextlib.AsyncExitStack, broker: str) -> None:
+        catalog, replies = self._catalog, Replies(self._backend, self.claims, self._remote)
+        host = Host(catalog.app, broker, catalog.max_payload, self._client, replies.settle)
+        for opened, parts in catalog.gateways.items():
+            self._remote.gateways.append(gateway := await stack.enter_async_context(opened(host, parts)))
+            self._resources.append(gateway)
 
     async def _start(self) -> None:
         backend, settings = self._backend, self._settings
@@ -110,6 +136,7 @@ class Worker:
         grace_ends = asyncio.get_running_loop().time() + settings.grace
         self.tasks.accepting = False
         self.intake.stir()
+        self._remote.leave()
         await self._feeders.cancel()
         await self.admissions.cancel()
         with contextlib.suppress(Unavailable, TimeoutError):

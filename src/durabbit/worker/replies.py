@@ -1,0 +1,105 @@
+"""Records the reply to a remote attempt, under the lease of whoever holds its task, alive or not.
+
+The store takes one ending for a lease, so a reply that is late, doubled or unknown changes nothing.
+"""
+
+import asyncio
+import re
+
+from msgspec import Raw
+
+from durabbit.backend import tickets
+from durabbit.backend.backend import Backend
+from durabbit.backend.batcher import Batcher
+from durabbit.backend.messages import Tell
+from durabbit.backend.routes import Route
+from durabbit.errors import InvalidPayload, RemoteError
+from durabbit.history import events as ev
+from durabbit.history.failures import Answer, Failure, rebuild
+from durabbit.ports.gateway import Outcome, Reader, Returned, Stopped
+from durabbit.ports.store import Task
+from durabbit.worker.attempt import Ended
+from durabbit.worker.claims import Claim, Claims, Stop
+from durabbit.worker.remote_attempts import RemoteAttempts, request_id
+from durabbit.worker.verdicts import Judge, Verdict
+
+_REQUEST_ID = re.compile(r"([\w.-]+:\d+):\d+", re.ASCII)
+
+
+class Replies:
+    def __init__(self, backend: Backend, claims: Claims, attempts: RemoteAttempts) -> None:
+        self._backend = backend
+        self._claims = claims
+        self._attempts = attempts
+        self._find: Batcher[str, Task | None] = Batcher(
+            backend.background, self._find_all, key=lambda _: object()
+        )
+
+    async def settle(self, id: str, read: Reader) -> bool:
+        """False if the reply is for a worker that knows its activity. Otherwise it is dealt with."""
+        if (match := _REQUEST_ID.fullmatch(id)) is None:
+            return True
+        claim = self._claims.held.get(task_id := match[1])
+        if claim is None or not _awaits(claim, id):
+            claim = await self._stored(task_id)
+        while claim and _awaits(claim, id):
+            call = claim.ticket.job
+            assert isinstance(call, ev.ActivityScheduled)
+            if self._attempts.gateway_for(call.name) is None:
+                return False
+            if (verdict := self._verdict(claim, call, read)) is None:
+                break
+            recorded = await self._attempts.record(claim, call, verdict)
+            if claim.stop:
+                claim.stop(Stop.ANSWERED, None)
+            elif recorded and (holder := claim.task.holder):
+                self._backend.outbox.send(holder, Tell(task_id, answered=claim.task.fence))
+            if recorded:
+                break
+            claim = await self._stored(task_id)  # It may just have changed hands.
+        return True
+
+    def _verdict(self, claim: Claim, call: ev.ActivityScheduled, read: Reader) -> Verdict | None:
+        judge, now = self._attempts.judge(claim, call), self._backend.clock.now()
+        try:
+            outcome = read(call.name)
+        except InvalidPayload as error:
+            return judge.refused(error, now)
+        if outcome is None:
+            return None
+        ended = _ended(outcome, judge, claim.cancelled)
+        return judge.ended(ended, None, now, cancelled=claim.cancelled, token_fired=False)
+
+    async def _stored(self, task_id: str) -> Claim | None:
+        task = await self._find(task_id)
+        if task is None or Route.parse(task.route).app != self._backend.app:
+            return None
+        return Claim(task, tickets.read_ticket(task.body))
+
+    async def _find_all(self, task_ids: list[str]) -> list[Task | None]:
+        backend, run_ids = self._backend, {task_id.partition(":")[0] for task_id in task_ids}
+        of_runs = await asyncio.gather(*(backend.persist(backend.store.tasks, each) for each in run_ids))
+        found = {task.id: task for tasks in of_runs for task in tasks}
+        return [found.get(task_id) for task_id in task_ids]
+
+
+def _awaits(claim: Claim, id: str) -> bool:
+    task, attempt = claim.task, tickets.read_progress(claim.task.progress).retry.attempt
+    is_activity = isinstance(claim.ticket.job, ev.ActivityScheduled)
+    return is_activity and task.holder is not None and request_id(task.id, attempt) == id
+
+
+def _ended(outcome: Outcome, judge: Judge, cancelled: bool) -> Ended:
+    if isinstance(outcome, Returned):
+        return Ended(outcome.value)
+    if isinstance(outcome, Stopped):
+        if cancelled:
+            return Ended(error=asyncio.CancelledError())
+        outcome = Failure("Stopped", outcome.message)
+    assert judge.activity is not None
+    error = RemoteError(
+        f"activity {judge.call.name!r} failed", outcome.type, outcome.message, outcome.traceback
+    )
+    message = Raw(ev.encode(error.message))
+    answer = rebuild(Answer([outcome.type], [message], {}), judge.activity._settings.raises)
+    return Ended(error=error if answer is None else answer)
