@@ -1,8 +1,6 @@
 """The changes that a form can ask for. Each is one call of the client."""
 
-import contextlib
 import hashlib
-import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,6 +9,7 @@ from msgspec import Raw
 from durabbit.client.client import Client
 from durabbit.client.run import Run
 from durabbit.errors import ConfigurationError, InvalidPayload, RunClosed
+from durabbit.history.payloads import syntax_problem
 
 DONE = {
     "cancel": "The run was asked to cancel.",
@@ -79,12 +78,6 @@ def _point(typed: str) -> int | str | None:
 def _json(typed: str) -> Raw | None:
     if not typed.strip():
         return None
-    try:
-        with contextlib.suppress(RecursionError):  # The engine names its limit.
-            json.loads(typed, parse_int=str)
-    except json.JSONDecodeError as error:
-        raise InvalidPayload(
-            f"the value is not JSON: {error.msg.removesuffix(' at')} at line {error.lineno}, "
-            f'column {error.colno}. Text needs double quotes: "ada" or {{"name": "ada"}}.'
-        ) from None
+    if problem := syntax_problem(typed):
+        raise InvalidPayload(f'the value is not JSON: {problem}. Text needs double quotes, as in "ada".')
     return Raw(typed.strip().encode())

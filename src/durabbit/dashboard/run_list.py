@@ -77,7 +77,7 @@ async def _foremost_wait(backend: Backend, run: Run, fleet: Fleet) -> Wait | Non
         recent = await excerpts.recent(backend, run, _GLIMPSE)
     except NotFound:
         return None
-    found, _ = waits.of(recent, timeline.steps(recent.entries), [], processes.image_of(recent), fleet)
+    found = waits.of(recent, timeline.steps(recent.entries), [], processes.image_of(recent), fleet)
     return found[0] if found else None
 
 

@@ -20,6 +20,8 @@ from durabbit.history.bursts import BurstDetector
 from durabbit.patterns.machines.image import Image
 from durabbit.ports.store import Run
 
+_LASTING_STEPS = 10
+
 
 @dataclass(frozen=True)
 class TimelinePage:
@@ -38,7 +40,6 @@ class RunView:
     info: RunInfo
     outcome: ev.Event | None
     waits: list[Wait]
-    more_waits: int
     findings: list[Finding]
     cancellation: CancellationPath | None
     image: Image | None
@@ -56,13 +57,11 @@ async def read(backend: Backend, run: Run, *, before: int | None, whole: bool) -
     image = processes.image_of(recent)
     run, steps = recent.run, timeline.steps(recent.entries)
     tasks = await backend.store.tasks(run.run_id) if run.outcome is None else []
-    shown_waits, more_waits = waits.of(recent, steps, tasks, image, await Fleet.read(backend))
     return RunView(
         recent=recent,
         info=description.summary(run),
         outcome=ev.decode(run.outcome) if run.outcome else None,
-        waits=shown_waits,
-        more_waits=more_waits,
+        waits=waits.of(recent, steps, tasks, image, await Fleet.read(backend)),
         findings=await _findings(backend, recent),
         cancellation=cancellation.path_of(recent, steps),
         image=image,
@@ -87,7 +86,7 @@ def _latest_page(recent: Recent, steps: list[Step]) -> TimelinePage:
     start = max(recent.run.seq - excerpts.PAGE, recent.run.base)
     touched = [step for step in steps if step.entries[-1].position >= start]
     lasting = [step for step in steps if step.entries[-1].position < start and step.state == OPEN]
-    shown = sorted([*lasting[: waits.SHOWN], *touched], key=lambda step: step.position)
+    shown = sorted([*lasting[:_LASTING_STEPS], *touched], key=lambda step: step.position)
     return _with_axis(shown, recent.now, start, None)
 
 

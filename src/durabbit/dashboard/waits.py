@@ -1,8 +1,8 @@
 """What an open run waits for."""
 
-import heapq
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from enum import IntEnum
 
@@ -19,7 +19,7 @@ from durabbit.patterns.machines.image import Image
 from durabbit.ports.store import Run, Task
 from durabbit.values import ProcessStatus, Status
 
-SHOWN = 8
+_LISTED_SINGLY = 3
 
 
 class Concern(IntEnum):
@@ -39,6 +39,8 @@ class Wait:
     """What will happen, and when."""
     since: datetime | None = None
     other: tuple[str, str | None] | None = None
+    alike: int = 0
+    """How many more it stands for."""
 
 
 def foremost(run: Run, tasks: Sequence[Task], fleet: Fleet, now: datetime) -> Wait | None:
@@ -49,19 +51,18 @@ def foremost(run: Run, tasks: Sequence[Task], fleet: Fleet, now: datetime) -> Wa
 
 def of(
     recent: Recent, steps: Sequence[Step], tasks: Sequence[Task], image: Image | None, fleet: Fleet
-) -> tuple[list[Wait], int]:
-    """The most worrying first, and how many more tasks, timers and children there are."""
+) -> list[Wait]:
+    """The most worrying first."""
     if recent.run.outcome is not None:
-        return [], 0
+        return []
     waits = [*_of_run(recent.run, fleet), *_of_start(recent), *_of_tasks(tasks, fleet, recent.now)]
     waits += _of_process(image) if image else _of_steps(steps)
-    if not waits and (recent.unseen or tasks):
-        waits.append(Wait("worker", "Its next step", "A worker is about to take it."))
+    if not waits and (recent.unseen or tasks or recent.run.seq == recent.run.base + 1):
+        waits.append(Wait("worker", "Its next step", "It is queued for a worker."))
     elif not waits and recent.is_whole:
-        detail, last = "No activity, timer or child is open.", recent.entries[-1].event
-        waits.append(Wait("signal", "A signal or an update", detail, since=last.at))
-    waits.sort(key=lambda wait: wait.concern)
-    return waits[:SHOWN], max(len(waits) - SHOWN, 0) + max(len(tasks) - SHOWN, 0)
+        detail = "No activity, timer or child is open. Ask whoever should send it, or signal the run by hand."
+        waits.append(Wait("signal", "A signal or an update", detail, since=recent.entries[-1].event.at))
+    return sorted(waits, key=lambda wait: wait.concern)
 
 
 def _of_run(run: Run, fleet: Fleet) -> Iterator[Wait]:
@@ -85,19 +86,18 @@ def _of_start(recent: Recent) -> Iterator[Wait]:
         )
     elif started.replaces:
         yield Wait("run", "The end of the run that it replaces:", other=(started.id, started.replaces))
-    else:
-        yield Wait("worker", "Its first step", "It is queued for a worker.")
 
 
 def _of_tasks(tasks: Sequence[Task], fleet: Fleet, now: datetime) -> Iterator[Wait]:
-    """A fan-out may have thousands, so only the most telling are decoded."""
-
-    def telling(task: Task) -> tuple[bool, bool, bool]:
-        return fleet.serves(task.route), task.progress is None, task.holder is None
-
-    for task in heapq.nsmallest(SHOWN, tasks, key=telling):
-        for activity in description.pending_activities([task]):
-            yield _of_activity(activity, task, fleet, now)
+    """A fan-out may have thousands that are alike. One speaks for them, and only that one is decoded."""
+    groups = defaultdict(list)
+    for task in tasks:
+        groups[task.route, task.holder is None, task.progress is None, task.cancelled].append(task)
+    for group in groups.values():
+        alike = len(group) - 1 if len(group) > _LISTED_SINGLY else 0
+        for task in group[: len(group) - alike]:
+            for activity in description.pending_activities([task]):
+                yield replace(_of_activity(activity, task, fleet, now), alike=alike)
 
 
 def _of_activity(activity: description.PendingActivity, task: Task, fleet: Fleet, now: datetime) -> Wait:
@@ -139,7 +139,7 @@ def _of_steps(steps: Sequence[Step]) -> Iterator[Wait]:
 
 def _of_process(image: Image) -> Iterator[Wait]:
     if image.root.status is ProcessStatus.ERROR:
-        detail = "Its last pass failed. Mend the cause, and call proceed or set_state."
+        detail = "Its last pass failed. Mend the cause, and then use durabbit proceed or durabbit set-state."
         yield Wait("alert", "To be told to proceed", detail, Concern.BLOCKED, "".join(image.errors[-1:]))
     for branch, transition in offers.on_offer(image):
         whom = f" For {', '.join(transition.actors)}." if transition.actors else ""

@@ -1,0 +1,73 @@
+import pytest
+
+from tests.dashboard import shop
+from tests.support.waiting import kinds
+
+
+@pytest.mark.parametrize(
+    ("typed", "value"),
+    [("", None), (" \r\n", None), ('\r\n {"a":\r\n [1, "é"]} ', {"a": [1, "é"]}), ("1" + "0" * 18, 10**18)],
+)
+async def test_a_signal_takes_json_as_it_is_typed(start, visitor, typed, value):
+    run = await start(shop.listener, "r")
+    await visitor.submit("run?id=r&act=signal", name=" note ", value=typed)
+    assert await run.result() == value
+
+
+@pytest.mark.parametrize(
+    ("fields", "status", "message"),
+    [
+        ({"name": "note", "value": "ada"}, 400, "line 1, column 1"),
+        ({"name": "note", "value": '{"a": 1,\r\n "b"}'}, 400, "line 2, column 5"),
+        ({"name": "note", "value": "NaN"}, 400, "JSON"),
+        ({"name": "note", "value": "[" * 50_000 + "]" * 50_000}, 400, "nest"),
+        ({"name": "note", "value": f'"{"x" * 2**21}"'}, 413, "max_payload"),
+        ({"name": "note", "value": "x" * 2**23}, 413, "Nothing was changed"),
+        ({"name": " "}, 400, "name"),
+    ],
+    ids=lambda each: each if isinstance(each, str) else "",
+)
+async def test_a_wrong_signal_is_not_sent(start, visitor, fields, status, message):
+    run = await start(shop.listener, "r")
+    page = await visitor.submit("run?id=r&act=signal", **fields)
+    assert page.status == status and message in page.alert
+    assert "signal_received" not in await kinds(run)
+
+
+async def test_a_form_that_is_sent_twice_signals_once_unless_it_was_changed(start, visitor):
+    run = await start(shop.sleeper, "r")
+    for once, value in ("x", "1"), ("x", "1"), ("x", "2"), ("y", "1"):
+        await visitor.submit("run?id=r&act=signal", name="note", value=value, once=once)
+    assert [bytes(each.value) for each in await run.history() if each.kind == "signal_received"] == [
+        b"1",
+        b"2",
+        b"1",
+    ]
+
+
+@pytest.mark.parametrize("action", ["cancel", "terminate", "pause", "signal"])
+async def test_an_old_page_does_not_touch_a_later_run_with_its_id(start, visitor, action):
+    old = await start(shop.sleeper, "r")
+    await old.terminate()
+    new = await start(shop.sleeper, "r")
+    before = await kinds(new)
+    page = await visitor.submit(f"run?id=r&run_id={(await old.describe()).run_id}&act={action}", name="note")
+    assert page.status == 409 and "ended" in page.alert and "A later run has this id" in page.text
+    assert await kinds(new) == before
+
+
+@pytest.mark.parametrize("point", ["", " 2 ", "#2", " needs_file "])
+async def test_a_reset_takes_a_number_a_name_or_nothing(env, start, visitor, tmp_path, point):
+    await start(shop.reader, "r", str(path := tmp_path / "file"))
+    path.write_text("mended")
+    page = await visitor.submit("run?id=r&act=reset", to=point)
+    assert "This is the new run" in page.text and "A later run" not in page.text
+    assert await env.get("r").result() == "mended"
+
+
+async def test_a_reset_that_cannot_be_done_says_why(start, visitor, tmp_path):
+    await start(shop.reader, "r", str(tmp_path / "file"))
+    assert "Did you mean 'needs_file'" in (await visitor.submit("run?id=r&act=reset", to="need_file")).alert
+    await start(shop.sleeper, "s")
+    assert "terminate it first" in (await visitor.submit("run?id=s&act=reset")).alert
+    assert "no action 'delete'" in (await visitor.submit("run?id=r&act=delete")).alert
