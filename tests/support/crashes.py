@@ -111,7 +111,7 @@ class _Host:
     async def work(self, fuse):
         await self._work_until_blown(fuse)
         self._skipped += LEASE + 1
-        self._clock.observe(self._now())
+        self._clock.observe(self._now(), self._clock.uptime())
         await self._work_until_blown(Fuse())
 
     async def _work_until_blown(self, fuse):

@@ -69,7 +69,7 @@ class Backend:
         async with AsyncExitStack() as stack:
             stack.push_async_callback(self.store.close)
             self.identity = await (self.persist(self.store.open) if wait else self.store.open())
-            self.clock.observe(await (self.persist(self.store.now) if wait else self.store.now()))
+            await (self.persist(self._read_clock) if wait else self._read_clock())
             self.outbox = Outbox(self.transport, self.identity, self._on_hint)
             stack.push_async_callback(self.transport.close)
             await self.transport.open()
@@ -127,11 +127,15 @@ class Backend:
     async def _peers(self) -> list[str]:
         return [peer.address for peer in await self.store.workers(self.app)]
 
+    async def _read_clock(self) -> None:
+        asked = self.clock.uptime()
+        self.clock.observe(await self.store.now(), asked)
+
     async def _keep_time(self) -> None:
         while True:
             await asyncio.sleep(_CLOCK_CHECK_SECONDS)
             try:
-                self.clock.observe(await self.store.now())
+                await self._read_clock()
             except Unavailable:
                 continue  # Whoever needs the store reports that.
 

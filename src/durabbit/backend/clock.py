@@ -2,9 +2,11 @@
 
 import asyncio
 import time
-from collections import deque
 from collections.abc import Callable
 from typing import Protocol
+
+# Unlike `time.monotonic`, it goes on while the machine is suspended. On macOS the second one does.
+_SINCE_BOOT = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)
 
 
 class Alarm(Protocol):
@@ -13,16 +15,17 @@ class Alarm(Protocol):
 
 class Clock:
     def __init__(self) -> None:
-        self._offsets: deque[float] = deque(maxlen=4)
         self._offset = 0.0
 
-    def observe(self, store_time: float) -> None:
-        """A reading is always late by its trip, so the highest of the last few is the best."""
-        self._offsets.append(store_time - time.monotonic())
-        self._offset = max(self._offsets)
+    def uptime(self) -> float:
+        return time.clock_gettime(_SINCE_BOOT)
+
+    def observe(self, store_time: float, asked: float) -> None:
+        """The store read its clock between `asked`, an uptime, and now. A slow answer so moves nothing."""
+        self._offset = min(max(self._offset, store_time - self.uptime()), store_time - asked)
 
     def now(self) -> float:
-        return time.monotonic() + self._offset
+        return self.uptime() + self._offset
 
     def monotonic(self) -> float:
         """The time that alarms go by."""

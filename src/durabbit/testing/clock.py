@@ -34,7 +34,7 @@ class ManualClock(Clock):
         self._start = self._now = start
         self._alarms: set[_Alarm] = set()
 
-    def observe(self, store_time: float) -> None:
+    def observe(self, store_time: float, asked: float) -> None:
         pass
 
     def now(self) -> float:

@@ -72,9 +72,10 @@ class Stepper:
         return Execution(started, self._catalog.program(started.workflow))
 
     async def load(self, run: CachedRun) -> Loaded | None:
+        asked = self._backend.clock.uptime()
         loaded = await self._backend.persist(self._backend.load, (run.run_id, run.seq))
         if loaded:
-            self._backend.clock.observe(loaded.now)
+            self._backend.clock.observe(loaded.now, asked)
         return loaded
 
     async def replay(self, run: CachedRun, loaded: Loaded) -> Execution:
