@@ -25,6 +25,13 @@ STORIES = {
         *("charged 250.00", "refunded 250.00", "released the desk", "failed: no carrier"),
         *("charged 90.00", "refunded 90.00", "released the chair", "cancelled: found it cheaper"),
     ],
+    "bulk_import": ["imported 4998 rows", "row 1999 of customers.csv", "row 3999", "events: 20, findings: 0"],
+    "nightly_report": [
+        "03-02: reported 9 orders of eu, after order 0",
+        "03-03: reported 10 orders of eu, after order 9",
+        "03-05: reported 20 orders of eu, after order 19",
+        "completed completed failed completed",
+    ],
     "approval": ["reminder: a laptop", "  approved", "please decide: a yacht", "  expired"],
 }
 

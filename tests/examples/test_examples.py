@@ -5,7 +5,13 @@ import pytest
 from tests.examples.running import tells_its_story
 from tests.support import servers
 
-APPS = {"demo": "demo", "order_saga": "orders", "approval": "approvals"}
+APPS = {
+    "demo": "demo",
+    "order_saga": "orders",
+    "approval": "approvals",
+    "bulk_import": "imports",
+    "nightly_report": "reports",
+}
 
 
 @pytest.mark.parametrize("name", ["order_saga", "approval"])
@@ -19,11 +25,11 @@ async def test_the_demo_needs_no_server_repeats_no_charge_and_leaves_no_file(tmp
     assert [path.name for path in tmp_path.iterdir()] == ["demo.py"]
 
 
-@pytest.mark.parametrize(("name", "times"), [("demo", 2), ("order_saga", 1), ("approval", 1)])
-async def test_an_example_runs_on_rabbitmq_and_postgresql(name, times, rabbitmq, tmp_path):
+@pytest.mark.parametrize("name", APPS)
+async def test_an_example_runs_on_rabbitmq_and_postgresql(name, rabbitmq, tmp_path):
     settings = {"DURABBIT_STORE": rabbitmq.store, "DURABBIT_BROKER": rabbitmq.broker}
     try:
-        for _ in range(times):
+        for _ in range(2 if name == "demo" else 1):
             assert "waiting for the" not in await tells_its_story(sys.executable, name, tmp_path, **settings)
     finally:
         await servers.delete_queues(APPS[name])

@@ -21,7 +21,6 @@ from durabbit.backend.batcher import Batcher
 from durabbit.backend.messages import Work
 from durabbit.definitions.catalog import Catalog
 from durabbit.history import events as ev
-from durabbit.history.failures import failure_of
 from durabbit.ports.gateway import Gateway, Request
 from durabbit.ports.store import Lease
 from durabbit.telemetry import names, spans
@@ -227,7 +226,7 @@ class _Exchange:
             self._untold = _reason(why)  # It may be on its way all the same.
             return self._verdict(Ended(error=asyncio.CancelledError()), why)
         if error := sending.exception():
-            spans.end(span, "failed", failure_of(error))
+            spans.end(span, "failed", type(error).__name__)
             return self._verdict(Ended(error=error), None)
         spans.end(span, "sent")
         self._sent = self._began
