@@ -20,6 +20,7 @@ from durabbit.backend.backend import Backend
 from durabbit.backend.batcher import Batcher
 from durabbit.backend.messages import Work
 from durabbit.definitions.catalog import Catalog
+from durabbit.errors import Unavailable
 from durabbit.history import events as ev
 from durabbit.ports.gateway import Gateway, Request
 from durabbit.ports.store import Lease
@@ -138,10 +139,9 @@ class _Exchange:
         self._told: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
         self._ran_out: asyncio.Future[Stop] = asyncio.get_running_loop().create_future()
         self._left: asyncio.Future[Stop] = asyncio.get_running_loop().create_future()
-        limits = {Stop.TIMEOUT: self._call.timeout and self._began + self._call.timeout}
-        self._deadlines = {
-            why: at for why, at in (limits | {Stop.TOTAL_TIMEOUT: judge.deadline}).items() if at
-        }
+        timeout = self._call.timeout and self._began + self._call.timeout
+        deadlines = {Stop.TIMEOUT: timeout, Stop.TOTAL_TIMEOUT: judge.deadline}
+        self._deadlines = {why: at for why, at in deadlines.items() if at}
         self._request = Request(
             id=request_id(claim.task.id, judge.state.attempt),
             name=self._call.name,
@@ -215,7 +215,7 @@ class _Exchange:
             names.ATTEMPT: self._request.attempt,
             names.OPERATION_TYPE: "send",
         }
-        span = spans.begin(f"activity {call.name}", claim.ticket.trace, attributes, kind=SpanKind.PRODUCER)
+        span = spans.begin(f"send {call.name}", claim.ticket.trace, attributes, kind=SpanKind.PRODUCER)
         self._request = replace(self._request, trace=spans.carrier_of(span))
         sending = self._spawn(self._gateway.request(self._request))
         await _first(sending, self._told, self._ran_out)
@@ -227,6 +227,8 @@ class _Exchange:
             return self._verdict(Ended(error=asyncio.CancelledError()), why)
         if error := sending.exception():
             spans.end(span, "failed", type(error).__name__)
+            if isinstance(error, Unavailable):  # It may have arrived, and only the confirm be lost.
+                self._untold = "connection lost"
             return self._verdict(Ended(error=error), None)
         spans.end(span, "sent")
         self._sent = self._began

@@ -1,0 +1,88 @@
+"""Reads and writes the messages of other programs."""
+
+import contextlib
+import re
+import struct
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+from aiormq.abc import DeliveredMessage
+from pamqp.commands import Basic
+from pamqp.encode import field_table
+
+from durabbit.errors import ConfigurationError, InvalidPayload
+from durabbit.history.events import Carrier
+
+PERSISTENT = 2
+MAX_HEADER_BYTES = 64_000
+"""They must fit in one frame, or RabbitMQ closes the connection."""
+_JSON = re.compile(r"|text/plain|\w+/([\w.-]+\+)?json")
+_NAME = re.compile(r"[A-Za-z0-9_.:@#,/+ -]{1,127}")  # What aio-pika lets through.
+
+
+@dataclass(frozen=True)
+class Outgoing:
+    exchange: str
+    key: str
+    body: bytes
+    properties: Basic.Properties = field(repr=False)
+    mandatory: bool = True
+
+
+def outgoing(
+    exchange: str, key: str, value: object, *, mandatory: bool = True, **properties: Any
+) -> Outgoing:
+    as_json: dict[str, Any] = {
+        "content_type": "application/json",
+        "content_encoding": "utf-8",
+        "delivery_mode": PERSISTENT,
+    }
+    return Outgoing(
+        exchange, key, msgspec.json.encode(value), Basic.Properties(**as_json, **properties), mandatory
+    )
+
+
+def json_of(message: DeliveredMessage, what: str, shape: Any = Any) -> Any:
+    """A message with no content type, or that of JSON or plain text, is read as JSON in UTF-8."""
+    content_type = message.header.properties.content_type or ""
+    if not _JSON.fullmatch(content_type.partition(";")[0].strip().lower()):
+        raise InvalidPayload(f"{what} has the content type {content_type!r}, and only JSON is read")
+    try:
+        return msgspec.json.decode(message.body.decode("utf-8-sig"), type=shape)
+    except msgspec.ValidationError as error:
+        raise InvalidPayload(f"{what} has the wrong shape: {error}") from None
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise InvalidPayload(f"{what} is not JSON in UTF-8: {error}") from None
+    except RecursionError:
+        raise InvalidPayload(f"{what} is nested too deep") from None
+
+
+def trace_of(message: DeliveredMessage) -> Carrier:
+    headers = message.header.properties.headers or {}
+    return {
+        name: value for name in ("traceparent", "tracestate") if isinstance(value := headers.get(name), str)
+    }
+
+
+def copyable(headers: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Those of a received message's headers that pamqp can write again, as far as there is room."""
+    kept: dict[str, Any] = {}
+    room = MAX_HEADER_BYTES
+    for name, value in (headers or {}).items():
+        header = {name: bytearray(value) if isinstance(value, bytes) else value}
+        with contextlib.suppress(TypeError, ValueError, OverflowError, struct.error):
+            if (size := len(field_table(header))) <= room:
+                kept |= header
+                room -= size
+    return kept
+
+
+def checked_name(value: object, what: str) -> str:
+    if not isinstance(value, str) or not _NAME.fullmatch(value.strip()):
+        raise ConfigurationError(
+            f"{what} must be 1 to 127 ASCII letters, digits, spaces and the marks _ . : @ # , / + - but is "
+            f"{value!r}"
+        )
+    return value.strip()

@@ -1,0 +1,245 @@
+"""A worker's way to the queues and exchanges of other programs. It declares none of them.
+
+It speaks through aio-pika whichever library the transport uses, since both reach the same RabbitMQ.
+"""
+
+import asyncio
+import contextlib
+import re
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Protocol
+
+from aiormq.abc import DeliveredMessage
+from pamqp.commands import Basic
+
+from durabbit import App
+from durabbit.backend.background import Background
+from durabbit.backend.outage import OutageLog
+from durabbit.errors import ConfigurationError, Error, NotFound, Unavailable
+from durabbit.ports import registry
+from durabbit.ports.gateway import Outcome, Request
+from durabbit.telemetry.logs import log
+from durabbit.values import storable
+from durabbit.worker.host import Host
+from durabbit_adapters.amqp import addresses
+from durabbit_adapters.amqp.bodies import PERSISTENT, Outgoing, copyable
+from durabbit_adapters.amqp.gateway_link import GatewayLink
+from durabbit_adapters.amqp.topology import Topology
+from durabbit_adapters.amqp.transport import _refusal
+from durabbit_adapters.keeper import Keeper
+
+REPLIES = "replies"
+PARKED = "parked"
+
+_RETRY_SECONDS = 1.0
+_CATCH_UP_SECONDS = 30
+_RABBITMQ = re.compile(r"(py)?amqps?://", re.IGNORECASE)
+_KOMBU = re.compile(r"(^|;)\s*kombu\+", re.IGNORECASE)
+_KEPT_PROPERTIES = (
+    "content_type",
+    "content_encoding",
+    "correlation_id",
+    "reply_to",
+    "message_id",
+    "message_type",
+)
+
+
+class Dialect(Protocol):
+    """How one remote activity's requests, cancellations and replies are written."""
+
+    def request(self, request: Request, topology: Topology) -> Outgoing: ...
+
+    def cancellation(self, request: Request, reason: str | None) -> Outgoing: ...
+
+    def read(self, reply: DeliveredMessage) -> Outcome | None: ...
+
+
+@dataclass(frozen=True)
+class Remote:
+    name: str
+    dialect: Dialect
+
+
+@dataclass(frozen=True)
+class Inlet:
+    queue: str
+    take: Callable[[Host, DeliveredMessage], Awaitable[None]]
+    """Returns once the message has taken effect. If it raises, the message is parked."""
+
+
+def attach(app: App, *parts: Remote | Inlet) -> None:
+    """Have each of the app's workers open a gateway, with these among its parts."""
+    if not isinstance(app, App):
+        raise ConfigurationError(f"the first argument must be a durabbit.App, not {app!r}")
+    app._catalog.gateways.setdefault(_opened, []).extend(parts)
+
+
+class AmqpGateway:
+    def __init__(self, host: Host, parts: Sequence[Remote | Inlet]) -> None:
+        self._host = host
+        self._topology = Topology(host.app)
+        self._dialects = {part.name: part.dialect for part in parts if isinstance(part, Remote)}
+        self._inlets = _one_for_each_queue([part for part in parts if isinstance(part, Inlet)])
+        own_queues = [key for key, used in ((REPLIES, self._dialects), (PARKED, self._inlets)) if used]
+        links = [partial(GatewayLink, url, self._topology, own_queues) for url in _nodes(host.broker)]
+        shown = registry.shown(host.broker, "broker")
+        self._keeper = Keeper("broker of the existing queues", links, partial(_explained, shown))
+        self._tasks = Background()
+        self._settling: set[asyncio.Event] = set()
+        self._replies_taken = 0
+
+    async def open(self) -> None:
+        await self._keeper.open()
+        for inlet in self._inlets:
+            self._tasks.keep_running(
+                partial(self._consume, inlet.queue, partial(self._on_inlet_message, inlet))
+            )
+        if self._dialects:
+            self._tasks.keep_running(partial(self._consume, self._topology.queue(REPLIES), self._on_reply))
+
+    async def aclose(self) -> None:
+        await self._tasks.cancel()
+        await self._keeper.close()
+
+    async def publish(self, message: Outgoing) -> None:
+        """Waits for a broker that is away, and returns with its confirm."""
+        await (await self._keeper.wait()).publish(message)
+
+    async def _consume(self, queue: str, handle: Callable[[DeliveredMessage], Awaitable[bool]]) -> None:
+        outage = OutageLog(f"queue {queue!r}")
+
+        async def answer(message: DeliveredMessage) -> None:
+            try:
+                done = await handle(message)
+            except Exception:
+                log.exception("a message stays in %r, since it could not be dealt with", queue)
+                done = False
+            tag = message.delivery_tag or 0
+            with contextlib.suppress(Exception):  # The connection is lost, so it comes again.
+                if done:
+                    await message.channel.basic_ack(tag)
+                else:
+                    await asyncio.sleep(_RETRY_SECONDS)
+                    await message.channel.basic_reject(tag, requeue=True)
+
+        while True:
+            link = await self._keeper.wait()
+            try:
+                if queue == self._topology.queue(REPLIES):
+                    await link.declare(REPLIES)
+                await link.consume(queue, outage.back, lambda message: self._tasks.spawn(answer(message)))
+            except Error as error:
+                if not (await asyncio.wait([link.broken], timeout=_RETRY_SECONDS))[0]:
+                    outage.away(error)
+
+    # Existing queues
+
+    async def _on_inlet_message(self, inlet: Inlet, message: DeliveredMessage) -> bool:
+        try:
+            await inlet.take(self._host, message)
+        except Exception as error:
+            reason = str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"
+            return await self._park(inlet.queue, message, storable(reason, 2000))
+        return True
+
+    async def _park(self, queue: str, message: DeliveredMessage, reason: str) -> bool:
+        original, parked = message.header.properties, self._topology.queue(PARKED)
+        # With CC, RabbitMQ would route the copy to other queues as well.
+        headers = {
+            name: value for name, value in copyable(original.headers).items() if name not in ("CC", "BCC")
+        }
+        properties = Basic.Properties(
+            headers=headers | {"x-durabbit-queue": queue, "x-durabbit-reason": reason},
+            delivery_mode=PERSISTENT,
+            **{name: getattr(original, name) for name in _KEPT_PROPERTIES},
+        )
+        link = await self._keeper.wait()
+        try:
+            await link.declare(PARKED)
+            await link.publish(Outgoing(self._topology.exchange, PARKED, message.body, properties))
+        except Error as error:
+            log.error("a message stays in %r, since it cannot be moved to %r: %s", queue, parked, error)
+            return False
+        log.error("a message was moved from %r to %r: %s", queue, parked, reason)
+        return True
+
+    # Remote activities
+
+    def serves(self, name: str) -> bool:
+        return name in self._dialects
+
+    async def request(self, request: Request) -> None:
+        await self.publish(self._dialects[request.name].request(request, self._topology))
+
+    async def cancel(self, request: Request, reason: str | None) -> None:
+        while True:
+            try:
+                return await self.publish(self._dialects[request.name].cancellation(request, reason))
+            except NotFound:  # No program has declared the exchange, so none listens.
+                return None
+            except ConfigurationError as error:
+                return log.warning("run %r: %s cannot be told to stop: %s", request.run, request.name, error)
+            except Unavailable:
+                await asyncio.sleep(_RETRY_SECONDS / 10)
+
+    async def _on_reply(self, reply: DeliveredMessage) -> bool:
+        self._settling.add(settled := asyncio.Event())
+        self._replies_taken += 1
+        try:
+            id = reply.header.properties.correlation_id or ""
+            return await self._host.settle(id, lambda name: self._dialects[name].read(reply))
+        finally:
+            self._settling.remove(settled)
+            settled.set()
+
+    async def catch_up(self) -> None:
+        goal, seen, loop = None, self._replies_taken, asyncio.get_running_loop()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_CATCH_UP_SECONDS) as patience:
+                while self._dialects:
+                    with contextlib.suppress(Error):
+                        waiting = await (await self._keeper.wait()).declare(REPLIES)
+                        goal = goal or self._replies_taken + waiting
+                        if not waiting or self._replies_taken >= goal:
+                            break
+                    await asyncio.sleep(_RETRY_SECONDS / 10)
+                    if seen != (seen := self._replies_taken):
+                        patience.reschedule(loop.time() + _CATCH_UP_SECONDS)
+        for settled in list(self._settling):
+            await settled.wait()
+
+
+@contextlib.asynccontextmanager
+async def _opened(host: Host, parts: Sequence[Remote | Inlet]) -> AsyncIterator[AmqpGateway]:
+    async with contextlib.aclosing(gateway := AmqpGateway(host, parts)):
+        await gateway.open()
+        yield gateway
+
+
+def _nodes(broker: str) -> list[str]:
+    if not _RABBITMQ.match(url := _KOMBU.sub(r"\1", broker.strip())):
+        raise ConfigurationError(
+            "this app uses Celery tasks, remote activities or existing queues, so its workers need RabbitMQ. "
+            f"Set the broker to an amqp:// or kombu+amqp:// URL, in place of "
+            f"{registry.shown(broker, 'broker')}"
+        )
+    return addresses.of(url)
+
+
+def _explained(broker: str, cause: object) -> ConfigurationError | Unavailable:
+    if reason := _refusal(cause):
+        return ConfigurationError(f"RabbitMQ at {broker} cannot be used: {reason}")
+    return Unavailable(f"RabbitMQ at {broker} is away: {str(cause) or type(cause).__name__}")
+
+
+def _one_for_each_queue(inlets: list[Inlet]) -> list[Inlet]:
+    queues = [inlet.queue for inlet in inlets]
+    if shared := {queue for queue in queues if queues.count(queue) > 1}:
+        raise ConfigurationError(
+            f"the queue {min(shared)!r} is read by two calls of start_on or signal_on, "
+            "and each would get only some of its messages. Bind a queue for each"
+        )
+    return inlets

@@ -1,0 +1,166 @@
+"""One period of being connected to RabbitMQ, for messages that are not hints and so must not be lost.
+
+A queue or an exchange of the team's may be missing or forbidden, which closes a channel. So each has its own.
+"""
+
+import asyncio
+import contextlib
+from collections import defaultdict
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
+
+import aiormq
+from aiormq.abc import AbstractChannel, AbstractConnection, DeliveredMessage
+from aiormq.exceptions import ChannelAccessRefused, ChannelNotFoundEntity, PublishError
+
+from durabbit.errors import ConfigurationError, Error, NotFound, Unavailable
+from durabbit_adapters.amqp.bodies import Outgoing
+from durabbit_adapters.amqp.frames import MendingFactory
+from durabbit_adapters.amqp.topology import DEAD, Topology
+from durabbit_adapters.amqp.transport import _is_ours
+
+T = TypeVar("T")
+
+_PREFETCH = 64
+_CLOSE_SECONDS = 2
+
+
+class GatewayLink:
+    def __init__(self, url: str, topology: Topology, own_queues: list[str]) -> None:
+        self.broken: asyncio.Future[object] = asyncio.get_running_loop().create_future()
+        self._url = url
+        self._topology = topology
+        self._own_queues = own_queues
+        self._connections: list[AbstractConnection] = []
+        self._channels: dict[str | None, AbstractChannel] = {}
+        """For each exchange. None has the one for declarations."""
+        self._opening: defaultdict[str | None, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._calls: set[asyncio.Task[Any]] = set()
+
+    async def connect(self) -> None:
+        await asyncio.shield(self._spawn(self._connect()))
+
+    async def _connect(self) -> None:
+        _is_ours.set(True)
+        # A memory or disk alarm blocks a connection that publishes, so consuming has its own.
+        self._inbound, self._outbound = (
+            await self._connection("consumer"),
+            await self._connection("publisher"),
+        )
+        for key in self._own_queues:
+            await self._declare(key)
+
+    async def _connection(self, role: str) -> AbstractConnection:
+        name = f"durabbit {self._topology.app} gateway {role}"
+        connection = await aiormq.connect(
+            self._url, client_properties={"connection_name": name}, transport_factory=MendingFactory()
+        )
+        self._connections.append(connection)
+        connection.closing.add_done_callback(lambda closing: self._fail(_cause(closing)))
+        return connection
+
+    def _fail(self, cause: object) -> None:
+        if not self.broken.done():
+            self.broken.set_result(cause)
+
+    async def close(self) -> None:
+        self._fail("it was closed")
+        if self._calls and len(self._connections) < 2:  # Cut short, a handshake leaves tasks behind.
+            await asyncio.wait(self._calls, timeout=_CLOSE_SECONDS)
+        for connection in self._connections:
+            with contextlib.suppress(Exception):
+                await asyncio.wait_for(connection.close(), _CLOSE_SECONDS)
+        for call in self._calls:
+            call.cancel()
+        await asyncio.gather(*self._calls, return_exceptions=True)
+
+    async def publish(self, message: Outgoing) -> None:
+        """Returns with the broker's confirm."""
+        await self._call(self._publish(message))
+
+    async def declare(self, key: str) -> int:
+        """Make one of the app's own queues, and count the messages that wait in it."""
+        return await self._call(self._declare(key))
+
+    async def consume(
+        self, queue: str, on_start: Callable[[], None], handler: Callable[[DeliveredMessage], None]
+    ) -> None:
+        """Ends only with an error, which says why."""
+        await self._call(self._consume(queue, on_start, handler))
+
+    async def _publish(self, message: Outgoing) -> None:
+        channel = await self._channel(message.exchange)
+        try:
+            await channel.basic_publish(
+                message.body,
+                exchange=message.exchange,
+                routing_key=message.key,
+                properties=message.properties,
+                mandatory=message.mandatory,
+            )
+        except PublishError:
+            raise NotFound(
+                f"the exchange {message.exchange!r} has no queue for the routing key {message.key!r}"
+                if message.exchange
+                else f"RabbitMQ has no queue {message.key!r}. Start the program that declares it"
+            ) from None
+
+    async def _declare(self, key: str) -> int:
+        channel, topology = await self._channel(None), self._topology
+        arguments = topology.arguments(DEAD)
+        del arguments["x-max-length"]  # Unlike a hint, none of these may be dropped.
+        await channel.exchange_declare(topology.exchange, durable=True)
+        declared = await channel.queue_declare(topology.queue(key), durable=True, arguments=arguments)
+        await channel.queue_bind(topology.queue(key), topology.exchange, key)
+        return declared.message_count or 0
+
+    async def _consume(
+        self, queue: str, on_start: Callable[[], None], handler: Callable[[DeliveredMessage], None]
+    ) -> None:
+        async def on_message(message: DeliveredMessage) -> None:
+            handler(message)
+
+        channel, ended = await self._inbound.channel(publisher_confirms=False), asyncio.Event()
+        channel.on_consumer_cancel_callbacks.add(lambda _: ended.set())
+        channel.closing.add_done_callback(lambda _: ended.set())
+        channel.closing.add_done_callback(_cause)
+        await channel.basic_qos(prefetch_count=_PREFETCH)
+        await channel.basic_consume(queue, on_message)
+        on_start()
+        await ended.wait()
+        await channel.close()
+        raise Unavailable("it was deleted, or has moved")
+
+    async def _channel(self, exchange: str | None) -> AbstractChannel:
+        async with self._opening[exchange]:
+            if exchange not in self._channels or self._channels[exchange].is_closed:
+                connection = self._inbound if exchange is None else self._outbound
+                self._channels[exchange] = await connection.channel(on_return_raises=True)
+            return self._channels[exchange]
+
+    def _spawn(self, call: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        self._calls.add(task := asyncio.create_task(call))
+        task.add_done_callback(self._calls.discard)
+        task.add_done_callback(_cause)
+        return task
+
+    async def _call(self, call: Coroutine[Any, Any, T]) -> T:
+        """In its own task: aiormq closes a channel whose caller is cancelled, and the other way round."""
+        await asyncio.wait([task := self._spawn(call)])
+        if task.cancelled():
+            raise Unavailable("RabbitMQ closed the channel")
+        try:
+            return task.result()
+        except ChannelNotFoundEntity as error:
+            raise NotFound(str(error)) from None
+        except ChannelAccessRefused as error:
+            raise ConfigurationError(str(error)) from None
+        except (Error, TypeError, ValueError):
+            raise
+        except Exception as error:  # When a connection closes, aiormq raises even a bare Exception.
+            raise Unavailable(f"RabbitMQ failed: {str(error) or type(error).__name__}") from None
+
+
+def _cause(future: asyncio.Future[Any]) -> object:
+    """Also keeps asyncio from logging the exception."""
+    return (None if future.cancelled() else future.exception()) or "the connection was closed"

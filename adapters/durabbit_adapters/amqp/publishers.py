@@ -1,0 +1,46 @@
+"""An activity that publishes to an existing exchange."""
+
+from typing import Any
+
+from pamqp.encode import field_table
+
+from durabbit import App, activity_info
+from durabbit.definitions.activity import Activity
+from durabbit.errors import InvalidPayload, NotFound, WrongContext
+from durabbit.telemetry import spans
+from durabbit_adapters.amqp import bodies
+from durabbit_adapters.amqp.gateway import AmqpGateway, attach
+
+
+def publisher(
+    app: App, name: str, *, exchange: str, mandatory: bool = True, **options: Any
+) -> Activity[..., None]:
+    """Declare an activity, called as `(body, routing_key="", headers=None)`, that publishes the body as JSON.
+
+    It ends with the broker's confirm. If `mandatory`, a message that reaches no queue fails the attempt.
+    """
+    exchange = "" if exchange == "" else bodies.checked_name(exchange, "exchange")
+
+    async def publish(body: Any, routing_key: str = "", headers: dict[str, Any] | None = None) -> None:
+        info = activity_info()
+        try:
+            gateway = info.resource(AmqpGateway)
+        except NotFound:
+            raise WrongContext(
+                f"{name!r} publishes only from a worker on RabbitMQ. In a test, mock it"
+            ) from None
+        if (size := len(field_table(headers or {}))) > bodies.MAX_HEADER_BYTES:
+            raise InvalidPayload(f"the headers take {size} bytes, and the limit is {bodies.MAX_HEADER_BYTES}")
+        message = bodies.outgoing(
+            exchange,
+            routing_key,
+            body,
+            mandatory=mandatory,
+            message_id=info.idempotency_key,
+            headers=(headers or {}) | (spans.current() or {}),
+        )
+        await gateway.publish(message)
+
+    publish.__name__ = name
+    attach(app)
+    return app.activity(name=name, **options)(publish)
