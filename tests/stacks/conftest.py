@@ -14,6 +14,7 @@ from tests.engine import harness
 from tests.support import servers
 from tests.support.stacks import ROOT
 from tests.support.waiting import eventually
+from tests.telemetry.conftest import measured, tracing  # noqa: F401
 
 
 @pytest.fixture(scope="session")

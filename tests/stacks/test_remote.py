@@ -86,6 +86,21 @@ async def test_a_late_doubled_or_unknown_reply_changes_nothing(app, team, job):
     assert await team.depth() == 0
 
 
+async def test_each_attempt_is_reported_once(app, team, job, tracing, measured):
+    workflow = job(retry=attempts(2))
+    async with app.worker() as client:
+        run = await client.start(workflow)
+        for reply in ({"error": {"type": "Busy"}}, {"result": 1}):
+            request = await team.take()
+            await asyncio.gather(team.reply(request, reply), team.reply(request, reply))
+        await run.result()
+        await eventually(lambda: len(tracing.named("activity resize")) == 2)
+    assert [span.attributes.get("error.type") for span in tracing.named("activity resize")] == ["Busy", None]
+    assert f"{tracing.named('send resize')[1].context.span_id:016x}" in request.headers["traceparent"]
+    counts = {outcome: point.value for (outcome,), point in measured("durabbit.attempts", "outcome").items()}
+    assert counts == {"failed": 1, "completed": 1}
+
+
 async def test_a_garbled_reply_fails_its_call_with_the_cause(rabbitmq, team):
     app = rabbitmq.app(max_payload=1000)
     resize = remote(app, "resize", queue=team.queue, timeout=HOUR)

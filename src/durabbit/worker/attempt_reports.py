@@ -11,10 +11,19 @@ from durabbit.worker.verdicts import Retry, Verdict
 
 
 class AttemptReport:
-    def __init__(self, app: str, claim: Claim, call: ev.ActivityScheduled, number: int, clock: Clock) -> None:
+    def __init__(
+        self,
+        app: str,
+        claim: Claim,
+        call: ev.ActivityScheduled,
+        number: int,
+        clock: Clock,
+        began: float | None = None,
+    ) -> None:
+        """`began` is for a remote attempt, which is reported once it is over."""
         ticket, task = claim.ticket, claim.task
         self._clock = clock
-        self._began = clock.now()
+        self._began = began or clock.now()
         self._labels = {names.APP: app, names.ACTIVITY: call.name}
         if task.fence == 1 and not claim.has_begun:
             metrics.queue_wait.record(max(self._began - ticket.issued, 0), self._labels)
@@ -27,7 +36,13 @@ class AttemptReport:
                 names.ATTEMPT: number,
                 **names.messaging("process", call.queue),
             }
-            self.span = spans.begin(f"activity {call.name}", ticket.trace, attributes, kind=SpanKind.CONSUMER)
+            self.span = spans.begin(
+                f"activity {call.name}",
+                ticket.trace,
+                attributes,
+                kind=SpanKind.CONSUMER,
+                since=None if began is None else ev.moment(began),
+            )
 
     def end(self, verdict: Verdict) -> None:
         outcome, error_type = _judged(verdict)

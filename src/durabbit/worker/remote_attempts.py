@@ -27,6 +27,7 @@ from durabbit.ports.store import Lease
 from durabbit.telemetry import names, spans
 from durabbit.values import CancelMode
 from durabbit.worker.attempt import Ended
+from durabbit.worker.attempt_reports import AttemptReport
 from durabbit.worker.claims import Claim, Stop
 from durabbit.worker.slots import Slot
 from durabbit.worker.verdicts import HandBack, Judge, Verdict, deadline_of
@@ -82,6 +83,14 @@ class RemoteAttempts:
         """Replies and a timeout can race under one lease. They take turns, and the store takes the first."""
         async with self._turns.setdefault(claim.task.id, asyncio.Lock()):
             return await self._record(claim, call, verdict)
+
+    async def conclude(self, claim: Claim, judge: Judge, verdict: Verdict) -> bool:
+        """Record and report the end of an attempt that was made."""
+        if recorded := await self.record(claim, judge.call, verdict):
+            backend, number = self.backend, judge.state.attempt
+            began = _sent_at(claim, number)
+            AttemptReport(backend.app, claim, judge.call, number, backend.clock, began).end(verdict)
+        return recorded
 
     def leave(self) -> None:
         """A stopping worker need not see these to their end."""
@@ -164,7 +173,7 @@ class _Exchange:
             await _first(exchange, self._left)
         if exchange.done():
             # The record comes first, or the answer to this cancellation could be taken for the outcome.
-            if await attempts.record(claim, self._call, exchange.result()) and self._untold:
+            if await attempts.conclude(claim, self._judge, exchange.result()) and self._untold:
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(self._tell(self._untold), _LAST_WORDS_SECONDS)
         elif self._left.result() is Stop.SHUTDOWN:
@@ -213,7 +222,7 @@ class _Exchange:
             names.ID: claim.ticket.id,
             names.ACTIVITY: call.name,
             names.ATTEMPT: self._request.attempt,
-            names.OPERATION_TYPE: "send",
+            **names.messaging("send", call.queue),
         }
         span = spans.begin(f"send {call.name}", claim.ticket.trace, attributes, kind=SpanKind.PRODUCER)
         self._request = replace(self._request, trace=spans.carrier_of(span))

@@ -47,9 +47,10 @@ class Replies:
             assert isinstance(call, ev.ActivityScheduled)
             if self._attempts.gateway_for(call.name) is None:
                 return False
-            if (verdict := self._verdict(claim, call, read)) is None:
+            judge = self._attempts.judge(claim, call)
+            if (verdict := self._verdict(claim, judge, read)) is None:
                 break
-            recorded = await self._attempts.record(claim, call, verdict)
+            recorded = await self._attempts.conclude(claim, judge, verdict)
             if claim.stop:
                 claim.stop(Stop.ANSWERED, None)
             elif recorded and (holder := claim.task.holder):
@@ -59,10 +60,10 @@ class Replies:
             claim = await self._stored(task_id)  # It may just have changed hands.
         return True
 
-    def _verdict(self, claim: Claim, call: ev.ActivityScheduled, read: Reader) -> Verdict | None:
-        judge, now = self._attempts.judge(claim, call), self._backend.clock.now()
+    def _verdict(self, claim: Claim, judge: Judge, read: Reader) -> Verdict | None:
+        now = self._backend.clock.now()
         try:
-            outcome = read(call.name)
+            outcome = read(judge.call.name)
         except InvalidPayload as error:
             return judge.refused(error, now)
         if outcome is None:
