@@ -6,12 +6,13 @@ from urllib.parse import urlsplit
 import asyncpg
 import pytest
 
-from durabbit import ConfigurationError
+from durabbit import ConfigurationError, Error, Unavailable
 from durabbit.ports.registry import store_for
 from durabbit.testing import contracts
 from scripts.pgbouncer import PgBouncer
 from tests.production import shop
-from tests.support.proxy import changed
+from tests.support.proxy import Proxy, changed
+from tests.support.waiting import eventually
 
 SETTINGS = """SELECT current_setting('plan_cache_mode'), current_setting('enable_seqscan'),
     current_setting('jit_above_cost'), current_setting('jit'), current_setting('transaction_isolation')"""
@@ -56,6 +57,44 @@ async def test_our_statements_have_their_settings_and_other_clients_do_not(poole
             assert tuple(await other.fetchrow(SETTINGS)) == USUAL
             assert await other.fetchval("SELECT count(*) FROM pg_prepared_statements") == 0
     await other.close()
+
+
+async def test_calls_that_are_cancelled_or_cut_off_leave_no_transaction_open(pooled, rabbitmq):
+    observer = await asyncpg.connect(rabbitmq.store)
+    in_transaction = (
+        "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND state LIKE $1"
+    )
+
+    async def none_is_open():
+        return await observer.fetchval(in_transaction, "idle in transaction%") == 0
+
+    async with Proxy(pooled) as proxy:
+        await (store := store_for(f"{proxy.url}?connection_limit=2")).open()
+        for moment in range(16):
+            await store.now()
+            call = asyncio.create_task(store.workers("shop"))
+            await asyncio.wait([call], timeout=0.0001 * 1.4**moment)
+            await proxy.cut() if moment % 2 else call.cancel()
+            [outcome] = await asyncio.gather(call, return_exceptions=True)
+            assert outcome == [] or isinstance(outcome, Unavailable | asyncio.CancelledError)
+            proxy.restore()
+            await eventually(none_is_open)
+        await store.close()
+    await observer.close()
+
+
+async def test_a_pooler_that_mixes_up_prepared_statements_is_named(shared_names, tmp_path):
+    server = urlsplit(url := shared_names[1])
+    with PgBouncer(tmp_path, server.port, {server.username: "hunter2"}, pool_size=1) as pooler:
+        url = changed(url, login=f"{server.username}:hunter2", port=pooler.port, query="pgbouncer=false")
+        await (store := store_for(url)).open()
+        await store.now()
+        other = await asyncpg.connect(url.partition("?")[0])
+        await other.execute("DEALLOCATE ALL")
+        await other.close()
+        with pytest.raises(Error, match="pgbouncer=true"):
+            await store.now()
+        await store.close()
 
 
 @pytest.mark.parametrize(

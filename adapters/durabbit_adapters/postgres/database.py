@@ -98,14 +98,13 @@ class Database:
 
     async def _connect(self, *_: object, **defaults: Any) -> Any:
         address, pooled = self._address, self._pooled
-        usual_cache = 0 if pooled else _CACHED_STATEMENTS
+        if (cached := address.cached_statements) is None:
+            cached = 0 if pooled else _CACHED_STATEMENTS
         connection = await asyncpg.connect(
             address.dsn,
             timeout=address.connect_timeout,
             command_timeout=_STATEMENT_SECONDS,
-            statement_cache_size=usual_cache
-            if address.cached_statements is None
-            else address.cached_statements,
+            statement_cache_size=cached,
             **defaults,
         )
         if pooled:
