@@ -2,7 +2,6 @@
 
 import asyncio
 import inspect
-import os
 import signal
 import subprocess
 import sys
@@ -159,7 +158,7 @@ def test_ctrl_c_ends_the_wait_or_if_asked_cancels_the_run(app):
     def interrupt_the_wait():
         while not client._bridge.call(lambda inner: asyncio.sleep(0, bool(inner._waiting.outcomes.futures))):
             pass
-        os.kill(os.getpid(), signal.SIGINT)
+        signal.raise_signal(signal.SIGINT)  # In this thread, so it does not wake the one that waits.
 
     async def work_once_cancelled():
         async with app.connect() as inner:

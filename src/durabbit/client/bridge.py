@@ -19,6 +19,8 @@ from durabbit.runtime.instance import running_instance
 T = TypeVar("T")
 Connect: TypeAlias = Callable[[], AbstractAsyncContextManager[Client]]
 
+_SIGNAL_SECONDS = 0.25
+
 _lock = threading.RLock()
 _links: dict["Bridge", "Link"] = {}
 """This process's own. Neither a thread nor a connection survives a fork."""
@@ -69,6 +71,9 @@ class Link:
                 raise Unavailable("the client has been closed")
             future = asyncio.run_coroutine_threadsafe(perform(), self._loop)
         try:
+            # A signal that comes just as a wait begins does not end it, and its handler would never run.
+            while not future.done():
+                concurrent.futures.wait([future], _SIGNAL_SECONDS)
             return future.result()
         except concurrent.futures.CancelledError:
             raise Unavailable("the client was closed while this call waited") from None
