@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import pytest
 
 import durabbit
-from tests.engine.harness import HOUR, extra_queue, failure_in, forever, pending
+from tests.engine.harness import HOUR, attempts, extra_queue, failure_in, forever, pending
 from tests.support.waiting import eventually, kinds
 
 
@@ -295,3 +295,34 @@ async def test_a_signal_that_overtakes_the_answer_to_a_start(embedded):
         assert await run.result() == "done"
         await eventually(lambda: not backend.worker.runs.tasks)
         assert await kinds(run) == ["run_started", "run_entered", "signal_received", "run_completed"]
+
+
+async def test_a_claim_that_is_answered_after_its_task_was_done_starts_nothing(embedded, ledger):
+    app, claimed, done = embedded.app(), asyncio.Event(), asyncio.Event()
+
+    @app.activity(retry=attempts(2))
+    async def charge() -> None:
+        ledger.write(f"attempt {durabbit.activity_info().attempt}")
+
+    @app.workflow
+    async def order() -> None:
+        await charge()
+
+    async with app.worker(lease=0.2) as slow:
+        store, tasks = slow._backend.store, slow._backend.worker.tasks
+        claim_tasks = store.claim_tasks
+
+        async def answered_late(*args):
+            if won := await claim_tasks(*args):
+                claimed.set()
+                await done.wait()
+            return won
+
+        store.claim_tasks = answered_late
+        run = await slow.start(order)
+        await claimed.wait()
+        async with app.worker():
+            await run.result()
+        done.set()
+        await eventually(lambda: tasks.slots.free == 100)
+    assert ledger.lines() == ["attempt 2"]

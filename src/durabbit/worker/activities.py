@@ -75,6 +75,8 @@ class Activities:
         state: ev.RetryState,
         key: str,
     ) -> Verdict:
+        if not await self._claims.still_holds(claim):
+            return HandBack()
         task, ticket, now = claim.task, claim.ticket, self._clock.now()
         if state.first_started is None:
             state = structs.replace(state, first_started=ticket.issued if task.lost else now)

@@ -40,6 +40,8 @@ class Claim:
         self.task = task
         self.ticket = ticket
         self.lease = Lease(task.id, task.fence)
+        self.held_until = task.due
+        self.lost = False
         self.cancelled = task.cancelled
         self.cancel_trace: ev.Carrier | None = None
         self.pass_token = CancellationToken()
@@ -59,6 +61,13 @@ class Claim:
             {"attempt": attempt} if attempt else {}
         )
         return RunLog(self.ticket.id, self.task.run_id, self.ticket.trace, **more)
+
+    def lose(self) -> None:
+        self.lost = True
+        if self.stop:
+            if not self.shared:
+                self.log().warning("run %r: an attempt has lost its lease to another worker", self.ticket.id)
+            self.stop(Stop.LEASE_LOST, "lease lost")
 
     def cancel(self, reason: str | None, trace: ev.Carrier | None, latency: float | None) -> None:
         job, told, self.cancelled = self.ticket.job, self.cancelled, True
@@ -91,6 +100,12 @@ class Claims:
         self.held[task.id] = claim = Claim(task, ticket)
         claim.cancelled |= task.id in self._early_tells
         return claim
+
+    async def still_holds(self, claim: Claim) -> bool:
+        """The store's answer to a claim can come so late that another worker has done the task."""
+        while not claim.lost and self._backend.clock.now() >= claim.held_until:
+            await self._renew([claim])
+        return not claim.lost
 
     def release(self, claim: Claim) -> None:
         if self.held.get(claim.task.id) is claim:
@@ -157,17 +172,15 @@ class Claims:
             stored, claim.heartbeat_stored = claim.heartbeat_stored, True
             leases.append(claim.lease if stored else structs.replace(claim.lease, heartbeat=claim.heartbeat))
         backend = self._backend
+        until = backend.clock.now() + self._lease
         renewed = await backend.persist(backend.store.renew, leases, self._lease) if leases else []
         by_task = {renewal.task_id: renewal for renewal in renewed}
         for claim in claims:
-            renewal = by_task.get(claim.task.id)
-            if renewal is None and claim.stop:
-                if not claim.shared:
-                    claim.log().warning(
-                        "run %r: an attempt has lost its lease to another worker", claim.ticket.id
-                    )
-                claim.stop(Stop.LEASE_LOST, "lease lost")
-            elif renewal and renewal.cancelled:
+            if (renewal := by_task.get(claim.task.id)) is None:
+                claim.lose()
+                continue
+            claim.held_until = until
+            if renewal.cancelled:
                 request = renewal.run_cancel and ev.decode(renewal.run_cancel)
                 if isinstance(request, ev.CancelRequested):
                     claim.cancel(request.reason, request.trace, backend.clock.now() - request.at.timestamp())
