@@ -106,6 +106,11 @@ def no_outcome_is_recorded_twice(evidence):
             for number in _repeated(event.number for event in record.all(kind)):
                 kinds = [event.kind for event in record.all(kind) if event.number == number]
                 yield record.row.id, f"call {number} has {kinds}"
+        chunks = {call.number for call in record.all(ev.ActivityScheduled) if call.chunk}
+        attempts = [(event.number, event.attempt) for event in record.all(ev.ActivityAttemptFailed)]
+        attempts += [(event.number, event.attempts) for event in record.all(ev.ActivityCompleted)]
+        for number, attempt in _repeated(each for each in attempts if each[0] not in chunks):
+            yield record.row.id, f"attempt {attempt} of call {number} ended twice"
         for number in _repeated(event.number for event in record.all(ev.TimerFired | ev.TimerCancelled)):
             yield record.row.id, f"timer {number} ended twice"
         for history in record.histories:

@@ -1,6 +1,7 @@
 """Runs a range of seeds on all cores, or shows one seed step by step."""
 
 import argparse
+import gc
 import os
 import sys
 import time
@@ -13,6 +14,7 @@ _BLOCK = 100
 
 
 def run_block(seeds):
+    gc.freeze()  # Else each full collection walks all that has been imported.
     began, counts, failures = time.process_time(), Counter(), []
     for seed in seeds:
         try:

@@ -26,6 +26,13 @@ class Tables(MemoryStore):
     async def open(self):
         return "simulated"
 
+    def _due(self, statement, routes, horizon, limit):
+        """Most routes are empty, and asking about each of them would be most of a sweep's cost."""
+        table = statement.removeprefix("due_")
+        used = self._database._connection.execute(f"SELECT route FROM durabbit_{table} WHERE due IS NOT NULL")
+        used = {route for (route,) in used}
+        return super()._due(statement, [route for route in routes if route in used], horizon, limit)
+
     def perform(self, name, args, kwargs):
         try:
             getattr(self, name)(*args, **kwargs).send(None)

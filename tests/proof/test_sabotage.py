@@ -1,0 +1,133 @@
+"""The checker can fail: each test breaks one of the engine's safeguards, and a rule must notice."""
+
+from datetime import timedelta
+
+import pytest
+from durabbit_adapters.sqlite.tables import Tables
+from msgspec import structs
+
+from durabbit.backend import steering
+from durabbit.runtime.calls import CallFuture
+from durabbit.runtime.execution import Execution
+from durabbit.schedules import rules
+from durabbit.values import CancelMode
+from durabbit.worker import pulls
+from durabbit.worker.claims import Claim, Claims
+from durabbit.worker.sweeper import Sweeper
+from tests.proof.simulation import world
+from tests.proof.simulation.weather import Weather
+
+MOST_SEEDS = 400
+FAIR = Weather()
+
+
+def is_caught(rule, weather):
+    """Whether a seed breaks this rule."""
+    reports = (world.simulate(seed, weather=weather) for seed in range(MOST_SEEDS))
+    return any(violation.rule == rule for report in reports for violation in report.violations)
+
+
+@pytest.fixture(autouse=True)
+def little_patience(monkeypatch):
+    """A broken engine leaves many runs open, and waiting for them is what takes the time."""
+    monkeypatch.setattr(world, "PATIENCE", 40)
+
+
+@pytest.fixture
+def wrap(monkeypatch):
+    """Replace a function with one that gets the original as its first argument."""
+
+    def replace(owner, name, broken):
+        original = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *args, **kwargs: broken(original, *args, **kwargs))
+
+    return replace
+
+
+def test_a_store_that_ignores_the_fence(wrap):
+    def any_fence_will_do(is_latest, tables, lease):
+        run_id = lease.task_id.partition(":")[0]
+        return any(row[0] == lease.task_id for row in tables._query("tasks", run_id=run_id))
+
+    wrap(Tables, "_is_latest", any_fence_will_do)
+    assert is_caught("no_outcome_is_recorded_twice", Weather(freeze=0.1, partition=0.2))
+
+
+@pytest.mark.parametrize("unswept", ["runs", "activities"])
+def test_a_sweeper_that_overlooks_work(wrap, unswept):
+    def overlook(due_now, sweeper, rows):
+        return due_now(sweeper, [row for row in rows if f"/{unswept}/" not in row.route])
+
+    wrap(Sweeper, "_due_now", overlook)
+    assert is_caught("every_run_closes", Weather(lost_message=0.5))
+
+
+def test_a_store_that_appends_at_any_position(wrap):
+    def append_at_the_end(commit, tables, step):
+        run = tables._load(step.run_id, 0).run
+        return commit(
+            tables,
+            structs.replace(
+                step, seq=run.seq, taken=run.taken, takes=min(step.takes, step.taken + step.takes - run.taken)
+            ),
+        )
+
+    wrap(Tables, "_commit", append_at_the_end)
+    assert is_caught("no_outcome_is_recorded_twice", Weather(lost_answer=0.2))
+
+
+def test_a_cancellation_that_never_reaches_the_attempt(wrap):
+    wrap(Claim, "cancel", lambda *args: None)
+    assert is_caught("a_cancel_reaches_the_attempt", Weather(doubled_message=0.1))
+
+
+def test_a_cancellation_that_comes_only_with_the_next_renewal(wrap):
+    wrap(Claims, "tell", lambda *args: None)
+    assert is_caught("a_cancel_reaches_the_attempt", FAIR)
+
+
+def test_a_lost_cancellation_that_no_renewal_makes_up_for(wrap):
+    async def say_nothing(renew, *args):
+        return [structs.replace(renewal, cancelled=False) for renewal in await renew(*args)]
+
+    wrap(Tables, "renew", say_nothing)
+    assert is_caught("a_cancel_reaches_the_attempt", Weather(lost_message=1.0))
+
+
+def test_signals_without_their_keys(wrap):
+    wrap(steering, "signal_key", lambda *args: None)
+    assert is_caught("a_signal_arrives_once", Weather(lost_answer=0.3))
+
+
+def test_a_workflow_that_does_not_wait_for_its_cancelled_work(wrap):
+    def resume_at_once(initialise, wait, calls, mode, tell):
+        initialise(wait, calls, CancelMode.REQUEST, tell)
+
+    wrap(CallFuture, "__init__", resume_at_once)
+    assert is_caught("cleanup_follows_the_work", FAIR)
+
+
+def test_timers_that_fire_early(wrap):
+    def hasty(advance, execution, arrivals, now, *, timers_until=None):
+        return advance(execution, arrivals, now, timers_until=timers_until and now + timedelta(seconds=0.05))
+
+    wrap(Execution, "advance", hasty)
+    assert is_caught("no_timer_is_early", FAIR)
+
+
+def test_a_fleet_that_admits_one_too_many(wrap):
+    wrap(
+        pulls,
+        "_admission",
+        lambda admit, line, *rest: admit(structs.replace(line, held=line.held - 1), *rest),
+    )
+    assert is_caught("fleet_limits_hold", FAIR)
+
+
+def test_a_schedule_that_forgets_how_far_it_has_come(wrap):
+    def look_back(take_ticks, state, *rest):
+        take_ticks(state, *rest)
+        state.cursor -= timedelta(seconds=1)
+
+    wrap(rules, "take_ticks", look_back)
+    assert is_caught("a_tick_starts_one_run", FAIR)
