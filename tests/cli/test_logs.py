@@ -48,11 +48,17 @@ async def test_the_daemon_logs_json_and_names_the_attempt_in_any_loggers_record(
     daemon = await embedded.daemon(shop, "--log-format", "JSON")
     async with embedded.app(shop.app).connect() as client:
         await client.run(shop.chat.options(id="c"), HOSTILE)
+        run_id = (await client.get("c").describe()).run_id
     daemon.send(signal.SIGTERM)
     assert await daemon.exit_status() == 0
-    records = {record["logger"]: record for record in map(json.loads, daemon.log().splitlines())}
+    lines = [json.loads(line) for line in daemon.log().splitlines()]
+    assert [each["run_id"] for each in lines if each["message"] == "run 'c' completed"] == [run_id]
+    records = {each["logger"]: each for each in lines}
     for logger in ("till", "durabbit.run"):
-        assert records[logger].items() >= {"id": "c", "activity": "chatter", "attempt": 1}.items()
+        assert (
+            records[logger].items()
+            >= {"id": "c", "run_id": run_id, "activity": "chatter", "attempt": 1}.items()
+        )
     assert records["till"]["message"] == f"said {HOSTILE}"
     assert records["till"]["extra"] == {"table": 4, "bill": "1.30"}
     assert records["durabbit"].keys() == {"time", "level", "logger", "pid", "message"}

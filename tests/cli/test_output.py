@@ -1,7 +1,9 @@
 """What people and scripts read."""
 
+import io
 import json
 import re
+import sys
 
 import durabbit
 from tests.cli import shop
@@ -86,6 +88,29 @@ async def test_ids_payloads_and_errors_stay_text(cli, client):
         assert not CONTROLS.search(printed), command
         assert "\nerror: forged" not in printed
         assert r"[bold]\x9b31m[/bold]" in printed or r"[red]x[/] :smile: \x1b[2J" in printed
+
+
+async def test_findings_schedules_and_dry_runs_stay_text(cli, idle):
+    id = "[bold]\x9b31m[/bold]"
+    await idle.schedule(id, shop.tally, every=10**9)
+    async with shop.app.worker() as client:
+        await becomes(await client.start(shop.complain.options(id=id, on_error="stall"), HOSTILE), "stalled")
+    for command in (
+        ["diagnose", id],
+        ["cancel", "--all", "--dry-run"],
+        ["schedule", "list"],
+        ["schedule", "trigger", id],
+    ):
+        printed = (await cli(*command)).succeeded()
+        assert not CONTROLS.search(printed), command
+        assert r"[bold]\x9b31m[/bold]" in printed or r"[red]x[/] :smile: \x1b[2J" in printed
+
+
+async def test_a_character_that_the_terminal_lacks_is_escaped(cli, idle, monkeypatch):
+    await idle.start(shop.tally.options(id="café ☃"))
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(screen := io.BytesIO(), "latin-1"))
+    (await cli("list")).succeeded()
+    assert b"caf\xe9 \\u2603" in screen.getvalue()
 
 
 async def test_json_keeps_its_value_and_holds_no_control_character(cli, client):

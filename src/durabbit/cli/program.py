@@ -1,5 +1,7 @@
 """Joins the commands, and turns whatever goes wrong into one line and an exit status."""
 
+import io
+import sys
 from collections.abc import Callable, Sequence
 
 import typer
@@ -45,6 +47,8 @@ for topic in (
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Returns 0, 1 for a failure, 2 for a command line that cannot be read, or 130 after Ctrl-C."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A terminal may lack some character of an id.
+        sys.stdout.reconfigure(errors="backslashreplace")
     command = typer.main.get_command(program)
     return exit_status(lambda: command.main(arguments, "durabbit", standalone_mode=False))
 

@@ -6,8 +6,8 @@ import traceback
 
 # Controls, line separators, overrides of the writing direction, and surrogates.
 _UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-# In any URL but the example that errors give.
-_PASSWORD = re.compile(r"(://(?!user:password@host/)[^\s:/@]*):\S*@")
+# In any URL but the example that errors give. The bound keeps the search linear, and has room for a token.
+_PASSWORD = re.compile(r"(://(?!user:password@host/)[^\s:/@]*):\S{0,4096}@")
 
 
 def escaped(text: str) -> str:
@@ -21,7 +21,7 @@ def escaped_json(line: str) -> str:
 
 
 def without_passwords(text: str) -> str:
-    return _PASSWORD.sub(r"\1:***@", text)
+    return _PASSWORD.sub(r"\1:***@", text) if "@" in text else text
 
 
 def unexpected(error: BaseException) -> str:
