@@ -70,7 +70,7 @@ async def test_a_modules_own_setup_stays_unless_a_format_is_asked_for(monkeypatc
     monkeypatch.setattr(logging, "captureWarnings", lambda capture: None)
     logging.basicConfig(format="%(durabbit)s %(message)s", level=logging.ERROR)
     log_to_stderr(None, format, default=LogLevel.INFO)
-    attempt_fields.set({"id": "r"})
+    attempt_fields.set(lambda: {"id": "r"})
     root.warning("too quiet")
     root.error("heard")
     [line] = capsys.readouterr().err.splitlines()

@@ -2,10 +2,10 @@ import re
 
 import pytest
 import typer
-from durabbit.diagnostics.findings import FindingKind
 
 from durabbit.cli.program import program
 from durabbit.definitions.options import ActivityOptions, WorkflowOptions
+from durabbit.diagnostics.findings import FindingKind
 from tests.docs import pages
 from tests.docs.pages import PAGES
 from tests.support.stacks import ROOT

@@ -13,6 +13,7 @@ R = TypeVar("R")
 
 MAX_ITEMS = 500
 MAX_BYTES = 16 * 2**20
+_CROWD = 32
 
 
 class Batcher(Generic[T, R]):
@@ -43,9 +44,12 @@ class Batcher(Generic[T, R]):
 
     async def _run(self) -> None:
         batch: list[tuple[T, asyncio.Future[R]]] = []
+        # A crowd is split in two. From then on, one half is in the store while this process serves the other.
+        most = len(self._waiting) // 2 if len(self._waiting) >= _CROWD else MAX_ITEMS
         try:
             while self._waiting:
-                await self._flush(batch := self._next_batch())
+                await self._flush(batch := self._next_batch(min(most, MAX_ITEMS)))
+                most = MAX_ITEMS
         finally:
             self._running = False
             for _, future in [*batch, *(entry for queue in self._waiting.values() for entry in queue)]:
@@ -53,13 +57,13 @@ class Batcher(Generic[T, R]):
                     future.set_exception(Unavailable("the client or worker has been closed"))
             self._waiting.clear()
 
-    def _next_batch(self) -> list[tuple[T, asyncio.Future[R]]]:
+    def _next_batch(self, most: int) -> list[tuple[T, asyncio.Future[R]]]:
         batch, keys, size = [], [], 0
         for key, queue in self._waiting.items():
             keys.append(key)
             batch.append(queue.popleft())
             size += self._size(batch[-1][0])
-            if len(batch) == MAX_ITEMS or size > MAX_BYTES:
+            if len(batch) == most or size > MAX_BYTES:
                 break
         for key in keys:
             if queue := self._waiting.pop(key):

@@ -86,7 +86,7 @@ def log_to_stderr(
 
 def _name_the_attempt(record: logging.LogRecord) -> bool:
     """Gives any logger's record the fields that ours have, if it was made inside an activity."""
-    if not hasattr(record, "durabbit") and (fields := attempt_fields.get(None)):
+    if not hasattr(record, "durabbit") and (fields := attempt_fields.get(dict)()):
         record.durabbit = fields
     return True
 

@@ -1,6 +1,6 @@
 """The client: starts runs and finds them."""
 
-import uuid
+import os
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -173,7 +173,7 @@ class Client:
     ) -> launching.Start:
         limit, now = self._catalog.max_payload, self._backend.now()
         launch = workflow._launch(args, kwargs, limit)
-        id = workflow._settings.id or f"{workflow.name[:100]}-{uuid.uuid4().hex}"
+        id = workflow._settings.id or f"{workflow.name[:100]}-{os.urandom(16).hex()}"
         wish = launching.Start(
             launching.first_event(id, launching.new_run_id(now), workflow.name, launch, now), launch
         )

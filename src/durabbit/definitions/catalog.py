@@ -26,6 +26,7 @@ class Catalog:
         default_factory=dict
     )
     """What opens each gateway, given a worker's `Host` and these parts, which are its adapter's own."""
+    _programs: dict[str, Program] = field(default_factory=dict, init=False)
 
     @property
     def definitions(self) -> list[Activity[..., Any] | Workflow[..., Any]]:
@@ -60,4 +61,6 @@ class Catalog:
             definition._check()
 
     def program(self, name: str) -> Program:
-        return replace(self.workflows[name]._program(self.max_payload), app=self)
+        if name not in self._programs:
+            self._programs[name] = replace(self.workflows[name]._program(self.max_payload), app=self)
+        return self._programs[name]

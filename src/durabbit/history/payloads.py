@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import is_dataclass
 from functools import partial
+from types import NoneType
 from typing import Any, Generic, Never, NoReturn, TypeVar, cast, get_type_hints
 
 import msgspec
@@ -75,6 +76,7 @@ class Codec(Generic[T]):
             annotation = None
         self._annotation = annotation
         self._by_pydantic = False
+        self._scalar = annotation if annotation in (int, bool, str, NoneType) else None
         self._to_plain: Callable[[object], object] = _to_builtins
         try:
             self._parse: Callable[[Raw], Any] = msgspec.json.Decoder(annotation, dec_hook=_load_model).decode
@@ -88,6 +90,8 @@ class Codec(Generic[T]):
     def encode(self, value: object) -> Raw:
         """A `Raw` is taken as JSON that is already encoded, and only checked."""
         try:
+            if type(value) is self._scalar:
+                return Raw(msgspec.json.encode(value))
             if isinstance(value, Raw):
                 raw, plain = Raw(msgspec.json.format(value, indent=-1)), msgspec.json.decode(value)
             else:

@@ -5,6 +5,15 @@ from msgspec import Struct
 from durabbit.history import events as ev
 from durabbit.values import OnParentClose
 
+_OF_RELATIVES = {
+    ev.RunStarted,
+    ev.RunFollowed,
+    ev.ChildScheduled,
+    ev.ChildStarted,
+    ev.ChildClosed,
+    ev.Refused,
+}
+
 
 class Relatives(Struct):
     """Built from events alone, so that a terminated run needs no replay."""
@@ -15,6 +24,8 @@ class Relatives(Struct):
     schedule: str | None = None
 
     def observe(self, event: ev.Event) -> None:
+        if type(event) not in _OF_RELATIVES:
+            return
         if isinstance(event, ev.RunStarted):
             self.followers.extend([event.parent] if event.parent else [])
             self.schedule = event.firing.schedule if event.firing else None

@@ -53,7 +53,7 @@ class Execution:
         if not self.entered:
             return self._first_seen
         timer = self.instance.loop.timers.earliest()
-        return min(filter(None, (timer and timer[0], self._deadline)), default=None)
+        return min(timer[0], self._deadline or timer[0]) if timer else self._deadline
 
     # Replay
 
@@ -125,7 +125,7 @@ class Execution:
             self._enter(arrivals, now, timers_until or now, progress)
         while self.ending is None:
             arrival = arrivals[progress.taken] if progress.taken < len(arrivals) else None
-            due = self.due if self.entered else None
+            due = self.due if timers_until and self.entered else None
             if due and timers_until and due <= (min(arrival.at, timers_until) if arrival else timers_until):
                 self._fire(due, now, progress)
             elif arrival:

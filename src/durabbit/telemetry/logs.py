@@ -1,6 +1,7 @@
 """The engine's logger, and the one for users' workflows and activities."""
 
 import logging
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
@@ -10,14 +11,14 @@ from durabbit.telemetry import spans
 
 log = logging.getLogger("durabbit")
 
-attempt_fields: ContextVar[dict[str, object]] = ContextVar("attempt_fields")
+attempt_fields: ContextVar[Callable[[], dict[str, object]]] = ContextVar("attempt_fields")
 
 
 class RunLog(logging.LoggerAdapter[logging.Logger]):
     """The engine's logger, for lines about one run."""
 
-    def __init__(self, id: str, run_id: str, trace: Carrier | None, **more: object) -> None:
-        super().__init__(log, {"durabbit": fields_of(id, run_id, trace, **more)})
+    def __init__(self, fields: dict[str, object]) -> None:
+        super().__init__(log, {"durabbit": fields})
 
 
 def fields_of(id: str, run_id: str, trace: Carrier | None, **more: object) -> dict[str, object]:
@@ -45,7 +46,7 @@ def _fields() -> dict[str, object]:
     if instance := running_instance():
         started = instance.started
         return fields_of(started.id, instance.run_id, started.trace, workflow=started.workflow)
-    return attempt_fields.get({})
+    return attempt_fields.get(dict)()
 
 
 logger = RunLogger(logging.getLogger("durabbit.run"))

@@ -19,6 +19,7 @@ from durabbit.history.payloads import Codec
 from durabbit.patterns.machines.machine import Machine
 from durabbit.telemetry import logs, spans
 from durabbit.worker import activity_info
+from durabbit.worker.activity_info import ActivityInfo
 from durabbit.worker.attempt import Attempt
 from durabbit.worker.attempt_reports import AttemptReport
 from durabbit.worker.chunks import ChunkRunner
@@ -51,7 +52,7 @@ class Activities:
 
     async def carry_out(self, claim: Claim, call: ev.ActivityScheduled, slot: Slot | None) -> Verdict:
         """Without a slot, the task is here to be ended, because it was cancelled or timed out."""
-        if claim.ticket.pass_token:
+        if claim.pass_token:
             await self._claims.read_token(claim)
         task = claim.task
         expired = task.expires is not None and self._clock.now() >= task.expires
@@ -106,23 +107,25 @@ class Activities:
     ) -> Verdict:
         call, clock, number = judge.call, self._clock, judge.state.attempt
 
-        def on_exit() -> None:
+        def on_exit(attempt: Attempt) -> None:
             self._alive.remove(attempt)
             slot.leave()
 
         slot.enter()
         self._alive.add(attempt := Attempt(call, clock, on_exit))
-        claim.pass_token._on_cancel(lambda: attempt.token.cancel(claim.pass_token.reason))
+        if pass_token := claim.pass_token:
+            pass_token._on_cancel(lambda: attempt.token.cancel(pass_token.reason))
         if judge.activity and (parameter := judge.activity._signature.token_parameter):
             kwargs[parameter] = attempt.token
         report = AttemptReport(self._catalog.app, claim, call, number, clock)
         context = Context()
-        context.run(self._prepare_context, claim, attempt, number, call.name, key, report.span)
+        context.run(self._prepare_context, claim, attempt, number, key, report.span)
         claim.stop = attempt.stop
         try:
             left = None if judge.deadline is None else judge.deadline - clock.now()
             ended = await attempt.run(function, args, kwargs, context, left)
-            await self._claims.catch_up_token(claim)
+            if pass_token:
+                await self._claims.catch_up_token(claim)
         except asyncio.CancelledError:
             report.end(HandBack())
             raise
@@ -133,43 +136,42 @@ class Activities:
             attempt.stopped,
             clock.now(),
             cancelled=claim.cancelled,
-            token_fired=claim.pass_token.cancelled,
+            token_fired=pass_token is not None and pass_token.cancelled,
         )
         if attempt.stopped is Stop.CANCEL:
             spans.link(report.span, claim.cancel_trace)
         report.end(verdict)
         return verdict
 
-    def _prepare_context(
-        self, claim: Claim, attempt: Attempt, number: int, name: str, key: str, span: Span
-    ) -> None:
-        loop = asyncio.get_running_loop()
+    def _prepare_context(self, claim: Claim, attempt: Attempt, number: int, key: str, span: Span) -> None:
+        """Most activities never ask for what this offers, so it is made when one does."""
+        activity_info.current.set(partial(self._info, claim, attempt, number, key, claim.heartbeat))
+        logs.attempt_fields.set(partial(claim.log_fields, number))
+        spans.make_current(span)
 
-        def beat(details: object) -> None:
-            attempt.last_beat = self._clock.monotonic()
-            if details is not None:
-                claim.heartbeat = bytes(_DETAILS.encode_within(details, self._catalog.max_payload))
-                stored, claim.heartbeat_stored = claim.heartbeat_stored, False
-                if stored and not loop.is_closed():
-                    loop.call_soon_threadsafe(self._claims.store_heartbeats_soon)
-
-        info = activity_info.ActivityInfo(
+    def _info(
+        self, claim: Claim, attempt: Attempt, number: int, key: str, beat: bytes | None
+    ) -> ActivityInfo:
+        return ActivityInfo(
             id=claim.ticket.id,
             attempt=number,
             idempotency_key=key,
             token=attempt.token,
-            last_heartbeat=claim.heartbeat and _DETAILS.decode(Raw(claim.heartbeat)),
-            _beat=beat,
+            _last_heartbeat=lambda: beat and _DETAILS.decode(Raw(beat)),
+            _beat=partial(self._beat, claim, attempt),
             _resources=self._resources,
             _client=self._client,
             **self._facts_of_machine(claim.ticket),
         )
-        activity_info.current.set(info)
-        ticket = claim.ticket
-        logs.attempt_fields.set(
-            logs.fields_of(ticket.id, claim.task.run_id, ticket.trace, activity=name, attempt=number)
-        )
-        spans.make_current(span)
+
+    def _beat(self, claim: Claim, attempt: Attempt, details: object) -> None:
+        """Called in any thread."""
+        attempt.last_beat = self._clock.monotonic()
+        if details is not None:
+            claim.heartbeat = bytes(_DETAILS.encode_within(details, self._catalog.max_payload))
+            stored, claim.heartbeat_stored = claim.heartbeat_stored, False
+            if stored and not attempt.loop.is_closed():
+                attempt.loop.call_soon_threadsafe(self._claims.store_heartbeats_soon)
 
     def _facts_of_machine(self, ticket: tickets.Ticket) -> dict[str, Any]:
         if (occasion := ticket.occasion) is None:

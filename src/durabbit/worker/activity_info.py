@@ -4,6 +4,7 @@ import uuid
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, TypeVar
 
 from durabbit.client.client import Client
@@ -22,11 +23,8 @@ class ActivityInfo:
     idempotency_key: str = field(default_factory=lambda: uuid.uuid4().hex)
     """The same on every attempt of one call, and different for any other call."""
     token: CancellationToken = field(default_factory=CancellationToken)
-    last_heartbeat: Any = None
-    """The details of an earlier attempt's last heartbeat, as plain JSON values."""
     state: str | None = None
-    """In a machine: the state that an action enters, or that a condition or a handler finds the process in.
-    """
+    """In a machine: the state that an action enters, or that a condition or a handler finds it in."""
     command: str | None = None
     """In a machine: the command that began the pass."""
     actor: str | None = None
@@ -35,6 +33,7 @@ class ActivityInfo:
     error: str | None = None
     """For a machine's "error" handlers."""
     _payload: Callable[[], Any] = field(default=lambda: None, repr=False)
+    _last_heartbeat: Callable[[], Any] = field(default=lambda: None, repr=False)
     _beat: Callable[[object], None] = field(default=lambda details: None, repr=False)
     _resources: Sequence[object] = field(default=(), repr=False)
     _client: Client | None = field(default=None, repr=False)
@@ -43,6 +42,11 @@ class ActivityInfo:
     def payload(self) -> Any:
         """In a machine: the payload of the command that began the pass."""
         return self._payload()
+
+    @cached_property
+    def last_heartbeat(self) -> Any:
+        """The details of an earlier attempt's last heartbeat, as plain JSON values."""
+        return self._last_heartbeat()
 
     def heartbeat(self, details: object = None) -> None:
         """Say that the attempt is making progress. Details other than None are kept for the next attempt."""
@@ -64,11 +68,11 @@ class ActivityInfo:
         return self._client
 
 
-current: ContextVar[ActivityInfo] = ContextVar("activity_info")
+current: ContextVar[Callable[[], ActivityInfo]] = ContextVar("activity_info")
 
 
 def activity_info() -> ActivityInfo:
     """An activity that is called directly, as in a unit test, gets that of a first attempt."""
     if running_instance():
         raise WrongContext("activity_info works only in an activity. A workflow has workflow_info().")
-    return current.get(None) or ActivityInfo()
+    return current.get(ActivityInfo)()

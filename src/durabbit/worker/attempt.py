@@ -28,7 +28,9 @@ class Ended:
 
 
 class Attempt:
-    def __init__(self, call: ev.ActivityScheduled, clock: Clock, on_exit: Callable[[], None]) -> None:
+    def __init__(
+        self, call: ev.ActivityScheduled, clock: Clock, on_exit: Callable[["Attempt"], None]
+    ) -> None:
         """`on_exit` is called when the function has really ended, which can be after it is given up."""
         self.token = CancellationToken()
         self.stopped: Stop | None = None
@@ -36,8 +38,8 @@ class Attempt:
         self._call = call
         self._clock = clock
         self._on_exit = on_exit
-        self._loop = asyncio.get_running_loop()
-        self._ended: asyncio.Future[Ended] = self._loop.create_future()
+        self.loop = asyncio.get_running_loop()
+        self._ended: asyncio.Future[Ended] = self.loop.create_future()
         self._task: asyncio.Task[Ended] | None = None
         self._alarms: list[Alarm] = []
 
@@ -52,7 +54,7 @@ class Attempt:
         """`left` is what remains of the total timeout."""
         call = self._call
         if inspect.iscoroutinefunction(function):
-            self._task = asyncio.Task(self._as_task(function, args, kwargs), loop=self._loop, context=context)
+            self._task = asyncio.Task(self._as_task(function, args, kwargs), loop=self.loop, context=context)
             self._task.add_done_callback(self._on_task_done)
         else:
             target = self._in_thread, function, args, kwargs
@@ -130,10 +132,11 @@ class Attempt:
         except BaseException as error:
             ended = _raised(error)
         with contextlib.suppress(RuntimeError):  # The worker's loop has closed.
-            self._loop.call_soon_threadsafe(self._exit, ended)
+            self.loop.call_soon_threadsafe(self._exit, ended)
 
     def _exit(self, ended: Ended) -> None:
-        self._on_exit()
+        self._task = None  # Its context refers back to this attempt.
+        self._on_exit(self)
         self._end(ended)
 
     def _end(self, ended: Ended) -> None:

@@ -74,8 +74,11 @@ class Cache:
 
     def unload(self, run: CachedRun) -> None:
         execution, run.execution, run.seq = run.execution, None, 0
-        if execution and execution.instance.loop.live_tasks:
-            self._guard.unload(execution.instance.loop)
+        if execution:
+            loop = execution.instance.loop
+            if loop.live_tasks:
+                self._guard.unload(loop)
+            loop.owner = None  # Without that cycle, most of the run is freed at once.
 
     def _evict_oldest(self) -> None:
         self.unload(self._idle.pop(next(iter(self._idle))))

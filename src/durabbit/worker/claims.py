@@ -15,7 +15,7 @@ from durabbit.client import pass_tokens
 from durabbit.history import events as ev
 from durabbit.ports.store import Lease, Task
 from durabbit.telemetry import metrics, names, spans
-from durabbit.telemetry.logs import RunLog
+from durabbit.telemetry.logs import RunLog, fields_of
 from durabbit.tokens import CancellationToken
 from durabbit.values import CancelMode
 
@@ -44,7 +44,7 @@ class Claim:
         self.lost = False
         self.cancelled = task.cancelled
         self.cancel_trace: ev.Carrier | None = None
-        self.pass_token = CancellationToken()
+        self.pass_token = CancellationToken() if ticket.pass_token else None
         """Fires the attempt's token, and does no more."""
         self.heartbeat = task.heartbeat
         self.heartbeat_stored = True
@@ -56,11 +56,13 @@ class Claim:
         self.pacing = False
         """Whether it is a chunk that waits between two items."""
 
+    def log_fields(self, attempt: int | None) -> dict[str, object]:
+        ticket, numbered = self.ticket, {"attempt": attempt} if attempt else {}
+        name = getattr(ticket.job, "name", None)
+        return fields_of(ticket.id, self.task.run_id, ticket.trace, activity=name, **numbered)
+
     def log(self, attempt: int | None = None) -> RunLog:
-        more = {"activity": getattr(self.ticket.job, "name", None)} | (
-            {"attempt": attempt} if attempt else {}
-        )
-        return RunLog(self.ticket.id, self.task.run_id, self.ticket.trace, **more)
+        return RunLog(self.log_fields(attempt))
 
     def lose(self) -> None:
         self.lost = True
@@ -118,7 +120,7 @@ class Claims:
                 claim.stop(Stop.ANSWERED, None)
             return
         if tell.token_only:
-            if claim:  # Else it will read the token once it is held.
+            if claim and claim.pass_token:  # Else it will read the token once it is held.
                 claim.pass_token.cancel(tell.reason)
             return
         if claim:
@@ -130,13 +132,13 @@ class Claims:
             del self._early_tells[next(iter(self._early_tells))]
 
     async def read_token(self, claim: Claim) -> None:
-        if (token := claim.ticket.pass_token) and not claim.pass_token.cancelled:
+        if (token := claim.ticket.pass_token) and claim.pass_token and not claim.pass_token.cancelled:
             token = await self._backend.persist(steering.token_now, self._backend, claim.task.run_id, token)
             if token.fired:
                 claim.pass_token.cancel(token.reason)
 
     async def catch_up_token(self, claim: Claim) -> None:
-        if (token := claim.ticket.pass_token) and not claim.pass_token.cancelled:
+        if (token := claim.ticket.pass_token) and claim.pass_token and not claim.pass_token.cancelled:
             token = await pass_tokens.catch_up(self._backend, claim.task.run_id, token)
             if token.fired:
                 claim.pass_token.cancel(token.reason)
@@ -160,7 +162,7 @@ class Claims:
                 renewal = loop.time() + period
                 await self._renew(list(self.held.values()))
                 await asyncio.gather(
-                    *(self.read_token(each) for each in self.held.values() if each.ticket.pass_token)
+                    *(self.read_token(each) for each in self.held.values() if each.pass_token)
                 )
             elif beating := [claim for claim in self.held.values() if not claim.heartbeat_stored]:
                 await self._renew(beating)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Protocol
+from typing import Protocol, cast
 
 from opentelemetry.trace import Span
 
@@ -57,7 +57,8 @@ class Plan:
         execution, step = self.execution, self.step
         self.events = events = progress.events
         step.takes = 0 if step.blind else progress.taken
-        self._answer_updates(progress)
+        if progress.rejected or execution.instance.mailbox.callers:
+            self._answer_updates(progress)
         if execution.ending is None:
             self._issue_tasks()
             step.due = due.timestamp() if (due := execution.due) else None
@@ -96,19 +97,20 @@ class Plan:
 
     def _issue_tasks(self) -> None:
         instance, step = self.execution.instance, self.step
-        calls = {event.number: event for event in self.events if isinstance(event, ev.Call)}
-        if any(isinstance(event, ev.RunReset) for event in self.events):
-            # The copied history has calls under way, whose tasks went with the old run.
-            calls |= instance.calls.open | {
-                each.number: each for each in instance.other_runs.started_children()
-            }
+        calls: dict[int, ev.Call] = {}
+        for event in self.events:
+            if isinstance(event, ev.Call):
+                calls[event.number] = event
+            elif type(event) is ev.RunReset:
+                # The copied history has calls under way, whose tasks went with the old run.
+                children = instance.other_runs.started_children()
+                calls |= instance.calls.open | {each.number: each for each in children}
         for ahead, (number, call) in enumerate(calls.items(), len(instance.calls.open) - len(calls)):
-            assert isinstance(call, Job)
-            self._issue(number, call, ahead, cancelled=instance.activities.was_told(number))
+            self._issue(number, cast(Job, call), ahead, cancelled=instance.activities.was_told(number))
         step.cancel_tasks = [
             tickets.task_id(step.run_id, event.number)
             for event in self.events
-            if isinstance(event, ev.ActivityCancelRequested) and event.number not in calls
+            if type(event) is ev.ActivityCancelRequested and event.number not in calls
         ]
 
     def _issue(self, number: int | str, job: Job, ahead: int = 0, *, cancelled: bool = False) -> None:

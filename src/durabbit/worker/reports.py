@@ -8,7 +8,7 @@ from durabbit.history import events as ev
 from durabbit.history import limits
 from durabbit.runtime.journal import Interval
 from durabbit.telemetry import metrics, names, spans
-from durabbit.telemetry.logs import RunLog
+from durabbit.telemetry.logs import RunLog, fields_of
 from durabbit.worker.plan import Plan
 
 
@@ -39,7 +39,7 @@ def _new_findings(plan: Plan, had_burst: bool) -> list[Finding]:
 
 def _log(plan: Plan, found: list[Finding]) -> None:
     started, ending = plan.execution.started, plan.execution.ending
-    log = RunLog(started.id, plan.step.run_id, started.trace)
+    log = RunLog(fields_of(started.id, plan.step.run_id, started.trace))
     for notice in (*plan.execution.instance.journal.notices, *found):
         log.warning("run %r: %s", started.id, notice)
     if isinstance(ending, ev.RunFailed):

@@ -16,7 +16,7 @@ from durabbit.history import events as ev
 from durabbit.history.failures import MAX_TRACEBACK_CHARACTERS
 from durabbit.ports.store import Changed, Lease, Loaded, NewTask, Run, Step
 from durabbit.runtime.execution import Execution
-from durabbit.telemetry.logs import RunLog
+from durabbit.telemetry.logs import RunLog, fields_of
 from durabbit.values import Status, storable
 from durabbit.worker import reports
 from durabbit.worker.cache import Cache, CachedRun
@@ -26,6 +26,7 @@ from durabbit.worker.plan import Claimant, Plan
 STALLS = (NondeterminismError, ConfigurationError)
 _LONGEST_STALL_PAUSE = 300
 _SHARED_SECONDS = 5
+_MESSAGES = (ev.SignalReceived, ev.UpdateRequested)
 
 
 class Dispatcher(Claimant, Protocol):
@@ -118,11 +119,13 @@ class Stepper:
             self._backend.wake(run.run_id, stored.route)
             return
         try:
-            execution = await self.replay(run, loaded)
+            execution, arrivals = await self.replay(run, loaded), [ev.decode(body) for body in loaded.inbox]
+            if execution.instance.calls.open and any(isinstance(each, _MESSAGES) for each in arrivals):
+                run.signalled_until = time.monotonic() + _SHARED_SECONDS
             if await self._predecessor_is_open(execution):
                 waited = loaded.now - execution.started.at.timestamp()
                 await self._put_off(run, step, loaded.now + min(0.05 + waited / 10, 5))
-            elif not await self._advance(run, step, [ev.decode(body) for body in loaded.inbox], loaded.now):
+            elif not await self._advance(run, step, arrivals, loaded.now):
                 run.woken = True
             elif stored.stall:
                 _log_of(run, stored).info("run %r is no longer stalled", stored.id)
@@ -171,8 +174,6 @@ class Stepper:
         work = execution.advance(arrivals, now, timers_until=None if store_time is None else now)
         progress = await self._guard.drive(execution.instance.loop, work)
         assert progress is not None
-        if any(isinstance(arrival, ev.SignalReceived | ev.UpdateRequested) for arrival in arrivals):
-            run.signalled_until = time.monotonic() + _SHARED_SECONDS
         plan = Plan(backend, self._dispatcher, execution, step, run.route, now)
         policy = self._catalog.workflows[execution.started.workflow]._settings.retry
         changed = None
@@ -211,4 +212,4 @@ class Stepper:
 
 
 def _log_of(run: CachedRun, stored: Run) -> RunLog:
-    return RunLog(stored.id, stored.run_id, run.execution.started.trace if run.execution else None)
+    return RunLog(fields_of(stored.id, stored.run_id, run.execution.started.trace if run.execution else None))

@@ -11,6 +11,7 @@
 """
 
 import asyncio
+import math
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -48,7 +49,7 @@ class HandBack:
 Verdict: TypeAlias = ev.ActivityEnded | Retry | HandBack
 
 
-@dataclass
+@dataclass(slots=True)
 class Judge:
     call: ev.ActivityScheduled
     activity: Activity[..., Any] | None
@@ -182,5 +183,5 @@ def deadline_of(call: ev.ActivityScheduled, issued: float) -> float | None:
 
 def expiry_of(call: ev.ActivityScheduled, issued: float, queued: float) -> float | None:
     """When a task that has waited for a worker since `queued` times out."""
-    patience = None if call.queue_timeout is None else queued + call.queue_timeout
-    return min(filter(None, (patience, deadline_of(call, issued))), default=None)
+    deadline = deadline_of(call, issued)
+    return deadline if call.queue_timeout is None else min(queued + call.queue_timeout, deadline or math.inf)

@@ -18,6 +18,7 @@ from durabbit.history import events as ev
 from durabbit.ports.store import NewRun, Peer
 from durabbit.ports.transport import Delivery
 from durabbit.telemetry.logs import log
+from durabbit.worker import collector
 from durabbit.worker.activities import Activities
 from durabbit.worker.cache import Cache
 from durabbit.worker.claims import Claim, Claims, Stop
@@ -101,6 +102,7 @@ class Worker:
                 yielded = await stack.enter_async_context(lifespan())
                 self._resources.extend(yielded if type(yielded) is tuple else [yielded])
             stack.enter_context(self._guard)
+            stack.enter_context(collector.relaxed())
             stack.push_async_callback(self._halt)
             if broker:
                 await self._open_gateways(stack, broker)
