@@ -61,6 +61,8 @@ class Evidence:
     """The seconds within which a cancellation must reach an attempt on a worker that nothing disturbs."""
     promptness: float | None = None
     """Given if there was no fault at all: the seconds within which a run must see what happens to it."""
+    slots_abound: bool = False
+    """Whether no attempt had to wait for a slot."""
     clock_stepped: bool = False
     """Whether the store's clock has been set forward or back."""
     queued: dict[str, int] = field(default_factory=dict)

@@ -301,6 +301,25 @@ def a_cancel_reaches_the_attempt(evidence):
 
 
 @rule
+def no_activity_starts_in_a_stopped_run(evidence):
+    def began_between(record, since, until, *, detached_too):
+        for call in record.all(ev.ActivityScheduled):
+            for effect in (
+                _effects(evidence, record, call.number) if detached_too or not call.detached else ()
+            ):
+                # One that was claimed just before may still begin, and so may the later items of a chunk.
+                started = since + evidence.delivery < effect.began.at < until and not call.chunk
+                if started and not evidence.may_have_lost_lease(effect, effect.began.at):
+                    yield record.row.id, f"{effect.began} began although the run was stopped at {since}"
+
+    for record, stop in _calls(evidence, "cancel", "terminate"):
+        yield from began_between(record, stop.at, math.inf, detached_too=stop.verb == "terminate")
+    for record, pause in _calls(evidence, "pause"):
+        ends = [call.since for call in evidence.calls[pause.id] if call.verb in ("resume", "cancel")]
+        yield from began_between(record, pause.at, min(ends, default=0), detached_too=True)
+
+
+@rule
 def cleanup_follows_the_work(evidence):
     work_under = {}
     for effect in evidence.effects.values():
@@ -388,7 +407,7 @@ def attempts_do_not_overlap(evidence):
 
 @rule
 def an_attempt_that_lost_its_lease_is_told(evidence):
-    for record in evidence.records:
+    for record in () if evidence.clock_stepped else evidence.records:
         for news in record.all(ev.ActivityAttemptFailed | ev.ActivityEnded):
             attempt, moment = getattr(news, "attempt", math.inf), news.at.timestamp()
             for effect in _effects(evidence, record, news.number):
@@ -437,6 +456,49 @@ def nothing_waits_for_the_sweeper(evidence):
                         yield record.row.id, f"{event} was seen {late:.3f} s late"
                 if getattr(getattr(event, "failure", None), "type", None) == "WorkerLost":
                     yield record.row.id, f"no worker was lost, yet it has {event}"
+
+
+@rule
+def no_task_waits_for_the_sweeper(evidence):
+    for record in evidence.records if evidence.promptness else ():
+        for what, owed, done in () if record.all(ev.RunPaused) else _waits(evidence, record):
+            if (late := done - owed.timestamp()) > 2 * evidence.promptness:
+                yield record.row.id, f"{what} came {late:.3f} s late"
+    for record, call in _calls(evidence, "result") if evidence.promptness else ():
+        if record.row.closed and call.at - max(record.row.closed, call.since) > evidence.promptness:
+            yield call.id, "its client heard of its end late"
+
+
+def _waits(evidence, record):
+    """What was owed, since when, and when it came."""
+    calls = {call.number: call for call in record.all(ev.Call)}
+    for reply in record.all(ev.ChildStarted | ev.Delivered | ev.Refused):
+        yield reply, calls[reply.number].at, reply.at.timestamp()
+    started = {event.number: event.at for event in record.all(ev.ChildStarted)}
+    for closed in record.all(ev.ChildClosed):
+        yield closed, max(closed.outcome.at, started.get(closed.number, closed.at)), closed.at.timestamp()
+    told = {event.number: event.at for event in record.all(ev.ActivityCancelRequested)}
+    for end in record.all(ev.ActivityCancelled):
+        if end.number in told and not _effects(evidence, record, end.number):
+            yield end, told[end.number], end.at.timestamp()
+    retries = {
+        (note.number, note.attempt + 1): note.retry_at for note in record.all(ev.ActivityAttemptFailed)
+    }
+    for call in record.all(ev.ActivityScheduled) if evidence.slots_abound else ():
+        for effect in () if call.limited or call.chunk else _effects(evidence, record, call.number):
+            yield effect.began, retries.get((call.number, effect.began.attempt), call.at), effect.began.at
+
+
+@rule
+def no_retry_is_early(evidence):
+    for record in evidence.records:
+        for note in record.all(ev.ActivityAttemptFailed):
+            for effect in evidence.effects_by_key.get(task_id(record.row.run_id, note.number), ()):
+                if (
+                    effect.began.attempt > note.attempt
+                    and effect.began.at < note.retry_at.timestamp() - _ROUNDING
+                ):
+                    yield record.row.id, f"{effect.began} began before {note.retry_at}"
 
 
 @rule

@@ -38,6 +38,14 @@ class Host:
             self._world.complain(f"it ended with {error!r}")
         self._world.bury(self)
 
+    @property
+    def is_idle(self):
+        """Whether all that it has taken is given back. A slot that leaks would be missed only much later."""
+        if not (self.client and (worker := self.client._backend.worker)):
+            return True
+        busy = worker.claims.held or worker.runs.tasks or worker.tasks.running
+        return not busy and worker.tasks.slots.free == self.settings["concurrency"]
+
     def die(self):
         self.loop.alive, self.client = False, None
         for answer in self._calls.values():

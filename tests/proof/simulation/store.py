@@ -103,6 +103,8 @@ class Connection:
 
     def _land(self, name, args, kwargs, answer, commits, fault):
         world = self._world
+        if name == "set_paused" and (fault == "late_commit" or not self._host.loop.alive):
+            return None  # A pause has no key. If it landed after the story's `resume`, it would rightly stay.
         try:
             result = world.tables.perform(name, args, kwargs)
         except Exception as error:

@@ -89,8 +89,14 @@ class World:
             await asyncio.sleep(_TICK * 2 * chance.random())
             self.stormy = self.timeline.now < storm_ends
             self._rage()
-            if playing.done() and not self.broker.held and await evidence.is_settled(self.tables, self.app):
+            at_rest = (
+                playing.done() and not self.broker.held and all(host.is_idle for host in self.hosts.values())
+            )
+            if at_rest and await evidence.is_settled(self.tables, self.app):
                 break
+        for host in self.hosts.values():
+            if not host.is_idle:
+                self.complain(f"{host.name} still holds a slot, a claim or a run")
         if playing.done():
             playing.result()
         else:
@@ -108,6 +114,9 @@ class World:
             self._lease,
             delivery,
             promptness=promptness,
+            slots_abound=all(
+                host.settings["concurrency"] > 2 for host in self.hosts.values() if host.settings
+            ),
             clock_stepped=bool(self.counts["clock_step"]),
             queued=self.broker.held,
         )
