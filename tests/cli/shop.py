@@ -87,6 +87,12 @@ async def fetch(path: str) -> str:
     return await read(path)
 
 
+@app.workflow
+async def fetch_all(paths: list[str]) -> None:
+    await echo.options(id="the-child")("x" * 200)
+    await durabbit.batch(read, paths, chunk=3)
+
+
 @app.activity
 async def work(ledger: str, manner: str) -> None:
     Ledger(ledger).write(f"on {type(asyncio.get_running_loop()).__module__}")

@@ -58,6 +58,13 @@ async def test_describe_and_history_show_a_running_activity(cli, client, ledger)
     assert re.search(r'^2 .* activity_scheduled +work\("', (await cli("history", "j")).out, re.MULTILINE)
 
 
+async def test_history_names_a_child_and_counts_a_chunk(cli, client):
+    await client.run(shop.fetch_all.options(id="f"), [__file__] * 2)
+    printed = (await cli("history", "f")).succeeded()
+    assert 'the-child: echo("xxx' in printed
+    assert "read, for 2 items" in printed
+
+
 async def test_diagnose_gives_each_finding_with_what_to_do(cli, idle):
     await (run := await idle.start(shop.tally.options(id="t"))).pause()
     paused, no_worker = (await cli("diagnose", "t", "--json")).json()

@@ -1,10 +1,12 @@
 """Reads values as people type them in a shell."""
 
+import inspect
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from enum import StrEnum
-from typing import Annotated, Any, TypeAlias
+from functools import wraps
+from typing import Annotated, Any, TypeAlias, TypeVar
 
 import typer
 from msgspec import Raw
@@ -13,6 +15,8 @@ from typer.core import TyperCommand
 from durabbit.errors import ConfigurationError
 from durabbit.history.payloads import syntax_problem
 from durabbit.values import read_duration
+
+T = TypeVar("T")
 
 IdArgument: TypeAlias = Annotated[str, typer.Argument(metavar="ID", help="The run's id.")]
 JsonFlag: TypeAlias = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
@@ -57,6 +61,23 @@ def duration_option(help: str) -> Any:
 def choice_option(kind: type[StrEnum], help: str) -> Any:
     """The engine reads the value, so that the same spellings work here and in code."""
     return typer.Option(metavar="CHOICE", help=f"{help}: {', '.join(kind)}.", autocompletion=lambda: [*kind])
+
+
+def flag_group(read: Callable[..., object], name: str) -> Callable[[Callable[..., T]], Callable[..., T]]:
+    """A decorator that gives a command the flags of `read`, whose result it gets as the argument `name`."""
+    flags = inspect.signature(read).parameters
+
+    def decorate(function: Callable[..., T]) -> Callable[..., T]:
+        @wraps(function)
+        def command(*args: object, **own: object) -> T:
+            own[name] = read(**{flag: own.pop(flag) for flag in flags})
+            return function(*args, **own)
+
+        own = [each for each in inspect.signature(function).parameters.values() if each.name != name]
+        vars(command)["__signature__"] = inspect.Signature([*own, *flags.values()])
+        return command
+
+    return decorate
 
 
 def given(**flags: object) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from msgspec import Raw
 
 from durabbit.cli.output import local_time
+from durabbit.cli.text import counted
 from durabbit.history import events as ev
 from durabbit.history.failures import Failure
 
@@ -37,10 +38,14 @@ def _details(event: ev.Event) -> str:
             return _call(event.workflow, event.args, event.kwargs)
         case ev.RunContinued():
             return _call(event.workflow, event.launch.args, event.launch.kwargs)
+        case ev.ActivityScheduled(chunk=ev.Chunk() as chunk):
+            return f"{event.name}, for {counted(len(chunk.items), 'item')}"
         case ev.ActivityScheduled():
             return _call(event.name, event.args, event.kwargs) + (", detached" if event.detached else "")
         case ev.ChildScheduled():
-            return f"{_call(event.name, event.launch.args, event.launch.kwargs)} as {event.id}"
+            return f"{event.id}: {_call(event.name, event.launch.args, event.launch.kwargs)}"
+        case ev.Marked():
+            return f"{event.name} {_json(event.value)}"
         case ev.ActivityAttemptFailed():
             return f"{event.name}, attempt {event.attempt}: {_failure(event.failure)}"
         case ev.ChildClosed():

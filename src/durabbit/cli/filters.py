@@ -1,11 +1,9 @@
 """The flags that pick runs, for the commands that work on many."""
 
-import inspect
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from datetime import datetime, timedelta
-from functools import wraps
-from typing import Annotated, Any, TypeVar
+from typing import Annotated
 
 import typer
 
@@ -14,8 +12,6 @@ from durabbit.cli.arguments import LabelOption, UsageError
 from durabbit.client.client import Client
 from durabbit.client.description import RunInfo
 from durabbit.values import Status, choice, identifier
-
-T = TypeVar("T")
 
 OPEN = (Status.RUNNING, Status.PAUSED, Status.STALLED)
 
@@ -79,15 +75,4 @@ def _filter(
     return chosen
 
 
-def filtered(function: Callable[..., T]) -> Callable[..., T]:
-    """Give a command the flags, which reach it as its keyword argument `chosen`."""
-    flags = inspect.signature(_filter).parameters
-
-    @wraps(function)
-    def command(*args: object, **own: object) -> T:
-        given: dict[str, Any] = {name: own.pop(name) for name in flags}
-        return function(*args, chosen=_filter(**given), **own)
-
-    own = [each for each in inspect.signature(function).parameters.values() if each.name != "chosen"]
-    vars(command)["__signature__"] = inspect.Signature([*own, *flags.values()])
-    return command
+filtered = arguments.flag_group(_filter, "chosen")

@@ -28,15 +28,33 @@ from durabbit.values import CatchUp, Overlap, duration_text
 commands = group("schedule", "Start runs by the calendar.")
 
 _Id: TypeAlias = Annotated[str, typer.Argument(metavar="ID", help="The schedule's id.")]
-_Every: TypeAlias = Annotated[float | None, arguments.duration_option("In place of --cron.")]
-_Zone: TypeAlias = Annotated[str | None, typer.Option(metavar="ZONE", help="Such as Europe/Berlin.")]
-_Overlap: TypeAlias = Annotated[str | None, arguments.choice_option(Overlap, "If the last run is open")]
-_CatchUp: TypeAlias = Annotated[str | None, arguments.choice_option(CatchUp, "Missed ticks to fire")]
-_Window: TypeAlias = Annotated[float | None, arguments.duration_option("How far back to catch up.")]
+
+
+def _options(
+    *,
+    cron: CronOption = None,
+    every: Annotated[float | None, arguments.duration_option("In place of --cron.")] = None,
+    timezone: Annotated[str | None, typer.Option(metavar="ZONE", help="Such as Europe/Berlin.")] = None,
+    overlap: Annotated[str | None, arguments.choice_option(Overlap, "If the last run is open")] = None,
+    catch_up: Annotated[str | None, arguments.choice_option(CatchUp, "Missed ticks to fire")] = None,
+    catch_up_window: Annotated[float | None, arguments.duration_option("How far back to catch up.")] = None,
+) -> dict[str, Any]:
+    return arguments.given(
+        cron=cron,
+        every=every,
+        timezone=timezone,
+        overlap=overlap,
+        catch_up=catch_up,
+        catch_up_window=catch_up_window,
+    )
+
+
+_with_options = arguments.flag_group(_options, "options")
 
 
 @commands.command(cls=TakesJson)
 @connected
+@_with_options
 async def create(
     client: Client,
     id: _Id,
@@ -45,29 +63,18 @@ async def create(
     kwarg: KwargOption = None,
     label: LabelOption = None,
     queue: QueueOption = None,
-    cron: CronOption = None,
-    every: _Every = None,
-    timezone: _Zone = None,
-    overlap: _Overlap = None,
-    catch_up: _CatchUp = None,
-    catch_up_window: _Window = None,
     as_json: JsonFlag = False,
+    *,
+    options: dict[str, Any],
 ) -> None:
     """Make a schedule, or replace the settings of the one with this id."""
-    options = arguments.given(
-        cron=cron,
-        every=every,
-        timezone=timezone,
-        overlap=overlap,
-        catch_up=catch_up,
-        catch_up_window=catch_up_window,
-    )
     schedule = await client.schedule(id, await _bound(client, name, typed, kwarg, label, queue), **options)
     await _report(schedule, "is set", as_json)
 
 
 @commands.command(cls=TakesJson)
 @connected
+@_with_options
 async def update(
     client: Client,
     id: _Id,
@@ -76,23 +83,11 @@ async def update(
     kwarg: KwargOption = None,
     label: LabelOption = None,
     queue: QueueOption = None,
-    cron: CronOption = None,
-    every: _Every = None,
-    timezone: _Zone = None,
-    overlap: _Overlap = None,
-    catch_up: _CatchUp = None,
-    catch_up_window: _Window = None,
     as_json: JsonFlag = False,
+    *,
+    options: dict[str, Any],
 ) -> None:
     """Change what is given, and keep the rest."""
-    options = arguments.given(
-        cron=cron,
-        every=every,
-        timezone=timezone,
-        overlap=overlap,
-        catch_up=catch_up,
-        catch_up_window=catch_up_window,
-    )
     if name is None and (kwarg or label or queue):
         raise UsageError(
             "--kwarg, --label and --queue go with a workflow. Give its name and all its arguments."
