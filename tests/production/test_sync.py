@@ -1,6 +1,7 @@
 """`connect_sync`. The worker is on the test's loop, so each blocking part runs in a thread."""
 
 import asyncio
+import gc
 import inspect
 import signal
 import subprocess
@@ -19,7 +20,7 @@ from tests.production import shop
 from tests.support import servers
 from tests.support.proxy import Proxy, changed
 from tests.support.stacks import ROOT
-from tests.support.waiting import eventually
+from tests.support.waiting import PATIENCE, eventually
 
 TWINS = {
     durabbit.Client: durabbit.SyncClient,
@@ -97,6 +98,30 @@ async def test_a_process_is_commanded_and_a_token_cancels_its_pass(app):
         assert isinstance(caught.value.__cause__, asyncio.CancelledError)
         process.set_state("shut")
         assert process.snapshot().state == "shut"
+
+    await beside_a_worker(app, use)
+
+
+async def test_a_token_still_cancels_its_pass_after_the_call_has_returned(app):
+    began, source = threading.Event(), threading.Event()
+
+    @app.activity
+    async def creak(data: int, token: durabbit.CancellationToken) -> None:
+        began.set()
+        await token.wait()
+
+    door = app.machine("door", data=int, token_handling=durabbit.CancellationTokenHandling.THROW)
+    door.state("shut", initial=True)
+    door.state("open", actions=[creak])
+    door.transition("shut", "open", command="push")
+
+    def use(client):
+        client.start(door.options(id="d"), 1).command("push", token=source, wait=False)
+        assert began.wait(PATIENCE)
+        gc.collect()
+        source.set()
+        with pytest.raises(durabbit.WorkflowFailed, match="cancelled at the checkpoint"):
+            client.get("d").result(timeout=PATIENCE)
 
     await beside_a_worker(app, use)
 

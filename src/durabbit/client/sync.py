@@ -3,8 +3,10 @@
 import contextlib
 import functools
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
+from signal import Signals
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack, overload
 
+from durabbit.cancellation import as_token
 from durabbit.client.bridge import Bridge
 from durabbit.client.client import Client
 from durabbit.client.process import Process
@@ -39,12 +41,15 @@ class _Twin:
 
 @contextlib.contextmanager
 def _linked_here(source: object) -> Iterator[CancellationToken | None]:
-    """Some sources, such as a signal, can be linked only in the caller's thread."""
-    with contextlib.ExitStack() as stack:
-        token = CancellationToken()
-        if source is not None:
-            stack.callback(token_sources.link(source, token))
-        yield None if source is None else token
+    """In the caller's thread, as a signal must be, whose own handler is back when the call ends."""
+    if isinstance(source, Signals):
+        unlink = token_sources.link(source, token := CancellationToken())
+        try:
+            yield token
+        finally:
+            unlink()
+    else:  # This link lasts as long as a pass holds the token, even if the caller has stopped waiting.
+        yield None if source is None else as_token(source)
 
 
 def _blocking(
@@ -53,7 +58,7 @@ def _blocking(
     @functools.wraps(method)
     def call(self: _Twin, /, *args: Any, **kwargs: Any) -> T:
         with contextlib.ExitStack() as stack:
-            if "token" in kwargs and kwargs.get("wait", True):  # Else its link must outlast this call.
+            if "token" in kwargs:
                 kwargs["token"] = stack.enter_context(_linked_here(kwargs["token"]))
             return self._call(lambda twin: method(twin, *args, **kwargs))
 
