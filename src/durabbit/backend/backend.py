@@ -121,8 +121,8 @@ class Backend:
             self.outbox.send(watcher, news)
 
     async def served_routes(self) -> set[str]:
-        peers = await self.store.workers(self.app)
-        return {route for peer in peers for route in tickets.read_worker(peer.info).routes}
+        workers = tickets.read_workers(await self.store.workers(self.app))
+        return {route for worker in workers.values() for route in worker.routes}
 
     async def _peers(self) -> list[str]:
         return [peer.address for peer in await self.store.workers(self.app)]

@@ -1,5 +1,7 @@
 """The stored bodies of tasks and of workers' registrations."""
 
+import contextlib
+from collections.abc import Iterable
 from typing import TypeAlias
 
 import msgspec
@@ -7,8 +9,10 @@ from msgspec import Struct
 
 from durabbit.errors import ConfigurationError
 from durabbit.history import events as ev
+from durabbit.history import stored
 from durabbit.history.chunks import ItemEnd
 from durabbit.history.relatives import Relatives
+from durabbit.ports.store import Peer
 
 VERSION = 1
 
@@ -79,6 +83,9 @@ class WorkerInfo(Struct):
 
 
 _decode_ticket = msgspec.json.Decoder(Ticket).decode
+_decode_progress = msgspec.json.Decoder(Progress).decode
+_decode_choice = msgspec.json.Decoder(Choice).decode
+_decode_worker = msgspec.json.Decoder(WorkerInfo).decode
 
 
 def task_id(run_id: str, number: int | str) -> str:
@@ -86,22 +93,28 @@ def task_id(run_id: str, number: int | str) -> str:
 
 
 def read_ticket(body: bytes) -> Ticket:
-    try:
-        ticket = _decode_ticket(body)
-    except msgspec.MsgspecError as error:
-        raise ConfigurationError(f"a task cannot be read ({error}). Upgrade this process.") from None
+    ticket = stored.read(_decode_ticket, body, "a task")
     if ticket.version > VERSION:
         raise ConfigurationError(f"a task has the newer format {ticket.version}. Upgrade this process.")
     return ticket
 
 
 def read_progress(body: bytes | None) -> Progress:
-    return Progress() if body is None else msgspec.json.decode(body, type=Progress)
+    return Progress() if body is None else stored.read(_decode_progress, body, "a task's progress")
 
 
 def read_choice(body: bytes | None) -> Choice | None:
-    return None if body is None else msgspec.json.decode(body, type=Choice)
+    return None if body is None else stored.read(_decode_choice, body, "a task's choice of run")
 
 
 def read_worker(body: bytes) -> WorkerInfo:
-    return msgspec.json.decode(body, type=WorkerInfo)
+    return stored.read(_decode_worker, body, "a worker's registration")
+
+
+def read_workers(peers: Iterable[Peer]) -> dict[str, WorkerInfo]:
+    """By address. One that cannot be read must not hide the others."""
+    workers = {}
+    for peer in peers:
+        with contextlib.suppress(ConfigurationError):
+            workers[peer.address] = read_worker(peer.info)
+    return workers

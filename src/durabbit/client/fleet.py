@@ -25,7 +25,7 @@ class WorkerInfo:
 
 
 async def workers(backend: Backend) -> list[WorkerInfo]:
-    found = [_described(tickets.read_worker(peer.info)) for peer in await backend.store.workers(backend.app)]
+    found = map(_described, tickets.read_workers(await backend.store.workers(backend.app)).values())
     return sorted(found, key=lambda worker: (worker.host, worker.pid))
 
 

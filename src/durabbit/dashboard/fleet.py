@@ -18,8 +18,7 @@ class Fleet:
 
     @classmethod
     async def read(cls, backend: Backend) -> Self:
-        peers = await backend.store.workers(backend.app)
-        workers = {peer.address: tickets.read_worker(peer.info) for peer in peers}
+        workers = tickets.read_workers(await backend.store.workers(backend.app))
         return cls(workers, Counter(route for each in workers.values() for route in each.routes))
 
     def serves(self, route: str) -> bool:

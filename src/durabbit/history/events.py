@@ -15,6 +15,7 @@ import msgspec
 from msgspec import Raw, Struct
 
 from durabbit.errors import ConfigurationError
+from durabbit.history import stored
 from durabbit.history.failures import Failure
 from durabbit.ticks import Calendar
 from durabbit.values import CancelMode, IfClosed, IfRunning, OnError, OnParentClose, Status
@@ -470,13 +471,8 @@ encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder(AnyEvent).decode
 
 
-def decode(stored: bytes) -> Event:
-    try:
-        event: Event = _decode(stored)
-    except msgspec.MsgspecError as error:
-        raise ConfigurationError(
-            f"a stored event cannot be read ({error}). If a newer durabbit wrote it, upgrade this process."
-        ) from None
+def decode(body: bytes) -> Event:
+    event: Event = stored.read(_decode, body, "a stored event")
     if isinstance(event, RunStarted) and event.format > FORMAT:
         raise ConfigurationError(
             f"run {event.id!r} has history format {event.format}, and this durabbit reads up to {FORMAT}. "

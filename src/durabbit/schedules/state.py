@@ -8,6 +8,7 @@ from msgspec import Raw, Struct
 
 from durabbit.errors import ConfigurationError
 from durabbit.history import events as ev
+from durabbit.history import stored
 from durabbit.ticks import Calendar
 from durabbit.values import CatchUp, Overlap
 
@@ -63,13 +64,11 @@ class State(Struct, kw_only=True, omit_defaults=True):
     last_trace: ev.Carrier | None = None
 
 
+_decode = msgspec.json.Decoder(State).decode
+
+
 def read(id: str, body: bytes) -> State:
-    try:
-        state = msgspec.json.decode(body, type=State)
-    except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
-        raise ConfigurationError(
-            f"schedule {id!r} cannot be read ({error}). If a newer durabbit wrote it, upgrade this process."
-        ) from None
+    state = stored.read(_decode, body, f"schedule {id!r}")
     if state.format > FORMAT:
         raise ConfigurationError(
             f"schedule {id!r} has the newer format {state.format}. Upgrade this process."
