@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from durabbit.backend import launching, scheduling, steering, tickets
 from durabbit.backend.backend import Backend
 from durabbit.backend.tickets import Choice, Ticket, WindUp
-from durabbit.errors import AlreadyStarted, NotFound, RunClosed
+from durabbit.errors import AlreadyStarted, ConfigurationError, NotFound, RunClosed
 from durabbit.history import events as ev
 from durabbit.history.relatives import Relatives
 from durabbit.ports.store import Run
@@ -91,8 +91,10 @@ class Family:
         relatives, loaded = Relatives(), await self._backend.load((self._run_id, 0))
         if loaded is None or loaded.run.outcome is None:
             return relatives, None
-        for body in (*loaded.events, *loaded.inbox):
-            relatives.observe(ev.decode(body))
+        relatives.observe(ev.decode(loaded.events[0]))  # This refuses a newer format.
+        for body in (*loaded.events[1:], *loaded.inbox):
+            with contextlib.suppress(ConfigurationError):  # To terminate is the way out of a damaged history.
+                relatives.observe(ev.decode(body))
         return relatives, ev.decode(loaded.run.outcome)
 
     async def _close_child(self, child: ev.ChildScheduled) -> None:

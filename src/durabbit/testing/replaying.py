@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 
 from durabbit.app import App
-from durabbit.errors import ConfigurationError, NotFound, suggest
+from durabbit.errors import ConfigurationError, Error, NotFound, suggest
 from durabbit.history import events as ev
 from durabbit.runtime.execution import Execution
 from durabbit.worker import settings
@@ -25,11 +25,21 @@ async def replay(app: App, history: Iterable[ev.Event] | str | os.PathLike[str])
     starts = [index for index, event in enumerate(events) if isinstance(event, ev.RunStarted)]
     with (guard := Guard(settings.STEP_TIMEOUT)):
         for start, end in zip(starts, [*starts[1:], None], strict=True):
-            execution = _execution_of(app, events[start])
             try:
-                await guard.drive(execution.instance.loop, execution.replay(events[start + 1 : end]))
-            finally:
-                guard.unload(execution.instance.loop)
+                await _replay(guard, _execution_of(app, events[start]), events[start + 1 : end])
+            except Error:
+                raise
+            except Exception as error:
+                raise ConfigurationError(
+                    f"the history may be damaged: its replay raised {error!r}"
+                ) from error
+
+
+async def _replay(guard: Guard, execution: Execution, events: list[ev.Event]) -> None:
+    try:
+        await guard.drive(execution.instance.loop, execution.replay(events))
+    finally:
+        guard.unload(execution.instance.loop)
 
 
 def _execution_of(app: App, started: ev.Event) -> Execution:

@@ -1,6 +1,7 @@
 """The tasks that a worker holds: renews their leases, and brings them the news of their cancellation."""
 
 import asyncio
+import contextlib
 from collections.abc import Callable
 from enum import Enum, auto
 
@@ -12,6 +13,7 @@ from durabbit.backend.background import wait_or_timeout
 from durabbit.backend.messages import Tell
 from durabbit.backend.routes import Route
 from durabbit.client import pass_tokens
+from durabbit.errors import ConfigurationError
 from durabbit.history import events as ev
 from durabbit.ports.store import Lease, Task
 from durabbit.telemetry import metrics, names, spans
@@ -183,7 +185,9 @@ class Claims:
                 continue
             claim.held_until = until
             if renewal.cancelled:
-                request = renewal.run_cancel and ev.decode(renewal.run_cancel)
+                request = None
+                with contextlib.suppress(ConfigurationError):  # The other claims need their news.
+                    request = renewal.run_cancel and ev.decode(renewal.run_cancel)
                 if isinstance(request, ev.CancelRequested):
                     claim.cancel(request.reason, request.trace, backend.clock.now() - request.at.timestamp())
                 else:

@@ -11,7 +11,7 @@ from durabbit.backend.batcher import Batcher
 from durabbit.backend.routes import Route
 from durabbit.backend.tickets import Ticket
 from durabbit.definitions.catalog import Catalog
-from durabbit.errors import ConfigurationError, NondeterminismError
+from durabbit.errors import ConfigurationError, NondeterminismError, Unavailable
 from durabbit.history import events as ev
 from durabbit.history.failures import MAX_TRACEBACK_CHARACTERS
 from durabbit.ports.store import Changed, Lease, Loaded, NewTask, Run, Step
@@ -67,7 +67,8 @@ class Stepper:
         return [run_id in won for run_id in run_ids]
 
     def execution_of(self, started: ev.Event) -> Execution:
-        assert isinstance(started, ev.RunStarted)
+        if not isinstance(started, ev.RunStarted):
+            raise ConfigurationError(f"its history is damaged: it begins with {started.kind}")
         if started.workflow not in self._catalog.workflows:
             raise ConfigurationError(f"this worker does not know workflow {started.workflow!r}")
         return Execution(started, self._catalog.program(started.workflow))
@@ -81,6 +82,8 @@ class Stepper:
 
     async def replay(self, run: CachedRun, loaded: Loaded) -> Execution:
         """Bring the run's code to the end of its stored history."""
+        if len(loaded.events) != loaded.run.seq - max(run.seq, loaded.run.base):
+            raise ConfigurationError("events are missing from its stored history. Restore them, or end it.")
         events = [ev.decode(body) for body in loaded.events]
         if run.execution is None or loaded.run.base >= run.seq:
             self._cache.unload(run)
@@ -111,9 +114,7 @@ class Stepper:
         stored = loaded.run
         if stored.outcome is not None or stored.status == Status.PAUSED:
             return
-        step = Step(
-            run_id=run.run_id, seq=stored.seq, taken=stored.taken, saw_cancel=stored.cancel is not None
-        )
+        step = _step_after(stored)
         if Route.parse(stored.route).name not in self._catalog.workflows:  # It has continued as another.
             await self._put_off(run, step, loaded.now)
             self._backend.wake(run.run_id, stored.route)
@@ -130,9 +131,14 @@ class Stepper:
             elif stored.stall:
                 _log_of(run, stored).info("run %r is no longer stalled", stored.id)
         except STALLS as error:
-            await self._stall(run, step, loaded, error)
+            await self._stall(run, loaded, str(error))
+        except Unavailable:
+            raise
+        except Exception as error:
+            await self._stall(run, loaded, f"its history or inbox may be damaged: a step raised {error!r}")
+            raise
 
-    async def _stall(self, run: CachedRun, step: Step, loaded: Loaded, error: Exception) -> None:
+    async def _stall(self, run: CachedRun, loaded: Loaded, cause: str) -> None:
         """Try again later. The run's timeout needs none of its code, so that still passes."""
         backend, stored = self._backend, loaded.run
         # To close a cron run would end its series.
@@ -145,7 +151,8 @@ class Stepper:
             await backend.persist(steering.close, backend, stored, event, "timed out", None)
             log.warning("run %r timed out while it was stalled", stored.id)
             return
-        step.status, step.stall = Status.STALLED, storable(str(error), MAX_TRACEBACK_CHARACTERS)
+        step = _step_after(stored)  # The one that failed may be half filled.
+        step.status, step.stall = Status.STALLED, storable(cause, MAX_TRACEBACK_CHARACTERS)
         pause = min(2 ** min(stored.stalls + 1, 9), _LONGEST_STALL_PAUSE)
         await self._put_off(run, step, min(loaded.now + pause, times_out))
         if step.stall != stored.stall:
@@ -209,6 +216,12 @@ class Stepper:
             backend.wake(run.run_id, step.restart[2] if step.restart else run.route)
         elif step.due:
             self._expect(step.due)
+
+
+def _step_after(stored: Run) -> Step:
+    return Step(
+        run_id=stored.run_id, seq=stored.seq, taken=stored.taken, saw_cancel=stored.cancel is not None
+    )
 
 
 def _log_of(run: CachedRun, stored: Run) -> RunLog:
