@@ -38,6 +38,10 @@ class Calendar(Struct, frozen=True, omit_defaults=True):
     every: float | None = None
     timezone: str = "UTC"
 
+    def __post_init__(self) -> None:
+        if self.every is not None and self.every < MIN_INTERVAL:  # A damaged one could tick backwards.
+            raise ValueError(f"an interval of {self.every} s is too short")
+
     @classmethod
     def of(cls, cron: object = None, every: object = None, timezone: object = None) -> "Calendar":
         if (cron is None) == (every is None):

@@ -6,7 +6,7 @@ from datetime import datetime
 
 from durabbit.backend import scheduling
 from durabbit.backend.backend import Backend
-from durabbit.errors import ConfigurationError, NotFound
+from durabbit.errors import NotFound
 from durabbit.schedules import rules
 from durabbit.schedules.state import State
 from durabbit.telemetry.logs import log
@@ -27,10 +27,10 @@ class Firing:
             await self._backend.persist(scheduling.change, self._backend, id, self._take_ticks)
         except NotFound:
             return False
-        except ConfigurationError as error:
+        except Exception as error:  # One that is damaged in any way must not end the sweep.
             if id not in self._unreadable:
                 self._unreadable.add(id)
-                log.error("a schedule is left for another worker: %s", error)
+                log.error("schedule %r is left for another worker: %s", id, error)
             return False
         return True
 
