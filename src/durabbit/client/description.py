@@ -1,11 +1,13 @@
 """What a run is doing, for people and scripts."""
 
+import contextlib
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 
 from durabbit.backend import tickets
 from durabbit.backend.backend import Backend
 from durabbit.backend.routes import Route
+from durabbit.errors import ConfigurationError
 from durabbit.history import events as ev
 from durabbit.ports.store import Run, Task
 from durabbit.values import Status
@@ -44,9 +46,14 @@ class RunInfo:
 
 
 def summary(run: Run) -> RunInfo:
-    cancel = run.cancel and ev.decode(run.cancel)
-    outcome = run.outcome and ev.decode(run.outcome)
-    failure = outcome.failure if isinstance(outcome, ev.RunFailed) else None
+    cancel, outcome, error = None, None, None if run.outcome else run.stall
+    try:
+        cancel = run.cancel and ev.decode(run.cancel)
+        outcome = run.outcome and ev.decode(run.outcome)
+    except ConfigurationError as unreadable:  # One such run must not end a list.
+        error = str(unreadable)
+    if isinstance(outcome, ev.RunFailed):
+        error = f"{outcome.failure.type}: {outcome.failure.message}"
     return RunInfo(
         id=run.id,
         run_id=run.run_id,
@@ -56,9 +63,9 @@ def summary(run: Run) -> RunInfo:
         labels=run.labels,
         started_at=ev.moment(run.created),
         closed_at=None if run.closed is None else ev.moment(run.closed),
-        cancel_requested=cancel is not None,
+        cancel_requested=run.cancel is not None,
         reason=getattr(outcome, "reason", None) or getattr(cancel, "reason", None),
-        error=f"{failure.type}: {failure.message}" if failure else None if outcome else run.stall,
+        error=error,
     )
 
 
@@ -66,7 +73,7 @@ async def describe(backend: Backend, run: Run) -> RunInfo:
     if run.outcome is not None:
         return summary(run)
     tasks = await backend.store.tasks(run.run_id)
-    notes = [_no_worker(route) for route in await unserved(backend, run, tasks)]
+    notes = [*map(_no_worker, await unserved(backend, run, tasks)), *unreadable_tasks(tasks)]
     return replace(summary(run), activities=pending_activities(tasks), notes=notes)
 
 
@@ -77,7 +84,21 @@ async def unserved(backend: Backend, run: Run, tasks: list[Task]) -> list[Route]
 
 
 def pending_activities(tasks: list[Task]) -> list[PendingActivity]:
-    return [pending for task in tasks if (pending := _pending(task))]
+    found = []
+    for task in tasks:
+        with contextlib.suppress(ConfigurationError):
+            found.append(_pending(task))
+    return [pending for pending in found if pending]
+
+
+def unreadable_tasks(tasks: list[Task]) -> list[str]:
+    causes = set()
+    for task in tasks:
+        try:
+            _pending(task)
+        except ConfigurationError as error:
+            causes.add(str(error))
+    return sorted(causes)
 
 
 def _pending(task: Task) -> PendingActivity | None:

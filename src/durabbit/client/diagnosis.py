@@ -31,6 +31,7 @@ async def obstacles(backend: Backend, run: Run) -> list[Finding]:
     found = [findings.paused()] if run.status == Status.PAUSED else []
     if run.stall:
         found.append(findings.stalled(run.stall))
+    found.extend(map(findings.stalled, description.unreadable_tasks(tasks)))
     for route in await description.unserved(backend, run, tasks):
         found.append(findings.no_worker(route.noun, route.name, route.queue))
     worst_last = sorted(description.pending_activities(tasks), key=lambda activity: activity.attempt)

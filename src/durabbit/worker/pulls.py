@@ -86,12 +86,14 @@ def _admission(line: Line, gate: str | None, room: int) -> Admission:
             # A time is only as exact as a microsecond.
             count = max(min(count, math.floor((line.now + 1e-6 - turn) / spacing) + 1), 0)
             next_start = turn + count * spacing
+    elif line.head and not line.held and (next_start or 0) <= line.now:
+        count = 1  # It cannot be read, and is claimed to be put off. No limit or rate forbids this one.
     return Admission(line.route, count, gate, line.version, next_start, line.lost)
 
 
 def _call_of(body: bytes | None) -> ev.ActivityScheduled | None:
     try:
         job = body and tickets.read_ticket(body).job
-    except ConfigurationError:  # It is left for a newer worker.
+    except ConfigurationError:
         return None
     return job if isinstance(job, ev.ActivityScheduled) else None

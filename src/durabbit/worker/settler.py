@@ -9,7 +9,7 @@ from durabbit.backend.backend import Backend
 from durabbit.backend.batcher import Batcher
 from durabbit.backend.messages import Work
 from durabbit.history import events as ev
-from durabbit.ports.store import Requeue, Settlement
+from durabbit.ports.store import Lease, Requeue, Settlement, Task
 from durabbit.worker.claims import Claim
 from durabbit.worker.verdicts import HandBack, Retry, expiry_of
 
@@ -55,6 +55,12 @@ class Settler:
         if settled := await self._requeue(claim, call, verdict.due or backend.clock.now(), progress, None):
             backend.outbox.publish(Work(claim.task.id, self._route_of(call)), claim.ticket.trace)
         return settled
+
+    async def put_off(self, task: Task, seconds: float) -> bool:
+        """Release a task as it was claimed, so that it is charged no attempt and holds no place at a gate."""
+        requeue = Requeue(task.route, self._backend.clock.now() + seconds, task.progress, task.expires)
+        lease = Lease(task.id, task.fence, task.heartbeat)
+        return await self._settle(Settlement(task.run_id, lease, requeue=requeue))
 
     async def _requeue(
         self, claim: Claim, call: ev.ActivityScheduled, due: float, progress: bytes | None, note: bytes | None

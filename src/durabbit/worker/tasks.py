@@ -120,11 +120,19 @@ class Tasks:
         begun = 0
         for task in tasks:
             try:
+                tickets.read_progress(task.progress)
                 self._begin(task, tickets.read_ticket(task.body))
                 begun += 1
             except ConfigurationError as error:
                 log.error("task %s is left for another worker: %s", task.id, error)
+                # The others stay held: a release would hide a lost attempt, or make them due again at once.
+                if task.route in self._activity_routes and not (task.lost or task.cancelled):
+                    self.running.spawn(self._put_off(task))
         return begun
+
+    async def _put_off(self, task: Task) -> None:
+        await self._settler.put_off(task, self._settings.lease)
+        self.on_gate_left()
 
     def _begin(self, task: Task, ticket: Ticket) -> None:
         self.running.spawn(self._see_through(self._claims.hold(task, ticket)))

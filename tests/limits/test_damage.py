@@ -1,0 +1,189 @@
+"""What is damaged, or is from a newer release, holds up its own run, says so, and is left as it was."""
+
+import asyncio
+
+import pytest
+
+import durabbit
+from tests.support.waiting import becomes, eventually, reaches
+
+go = durabbit.Signal("go")
+flows = durabbit.App("flows")
+QUICK = {"lease": 0.6}
+
+
+@flows.activity(retry=None)
+async def double(number: int) -> int:
+    return 2 * number
+
+
+@flows.workflow
+async def waiter(number: int) -> int:
+    await go.receive()
+    return await double(number)
+
+
+def replacing(old, new):
+    return lambda body: body.replace(old, new)
+
+
+async def edit(tables, table, column, where, change):
+    """Change the one row, and return a function that puts it back and checks that nobody else wrote it."""
+    read = f"SELECT {column} FROM durabbit.{table} WHERE {where}"
+    write = f"UPDATE durabbit.{table} SET {column} = $1 WHERE {where}"
+    [(before,)] = await tables.query(read)
+    after = change(before)
+    assert after != before
+    await tables.query(write, after)
+
+    async def mend():
+        assert await tables.query(read) == [(after,)]
+        await tables.query(write, before)
+
+    return mend
+
+
+def of(run):
+    return f"run_id = (SELECT run_id FROM durabbit.runs WHERE id = '{run.id}')"
+
+
+DAMAGE = [
+    ("events", "seq = 1", lambda body: body[:-9], "cannot be read"),
+    ("events", "seq = 1", replacing(b'"python":"', b'"python":"\xff'), "cannot be read"),
+    ("events", "seq = 0", replacing(b'"args":', b'"args":' + b"[" * 100_000), "cannot be read"),
+    ("events", "seq = 1", replacing(b"run_entered", b"run_teleported"), "upgrade this process"),
+    ("events", "seq = 0", replacing(b'"format":1', b'"format":99'), "format 99"),
+    ("events", "seq = 0", replacing(b"run_started", b"run_paused"), "begins with run_paused"),
+    ("events", "seq = 1", replacing(b'Z"', b'"'), "may be damaged"),
+    ("inbox", "n = 1", lambda body: b"", "cannot be read"),
+    ("inbox", "n = 1", replacing(b"signal_received", b"signal_beamed"), "upgrade this process"),
+    ("inbox", "n = 1", replacing(b'Z"', b'"'), "may be damaged"),
+]
+
+
+async def test_a_damaged_history_or_inbox_stalls_its_run_alone(stack, tables, caplog):
+    app = stack.app(flows)
+    async with app.worker() as client:
+        runs = [await client.start(waiter.options(timeout=3600), n) for n in range(2 * len(DAMAGE) + 1)]
+        for run in runs:
+            await reaches(run, "run_entered")
+    async with app.connect() as client:
+        for run in runs:
+            await client.get(run.id).signal(go)
+    gutted, damaged, sound = runs[0], runs[1::2], runs[2::2]
+    await tables.query(f"UPDATE durabbit.events SET seq = -1 WHERE {of(gutted)} AND seq = 1")
+    mends = [
+        await edit(tables, table, "body", f"{of(run)} AND {where}", change)
+        for run, (table, where, change, _) in zip(damaged, DAMAGE, strict=True)
+    ]
+    await tables.query("UPDATE durabbit.runs SET due = 0")  # One sweep finds all, so they share commits.
+    async with app.worker() as client:
+        assert [await client.get(run.id).result() for run in sound] == [2 * runs.index(run) for run in sound]
+        for run, (*_, cause) in zip(damaged, DAMAGE, strict=True):
+            assert cause in (await becomes(client.get(run.id), "stalled")).error
+        assert "events are missing" in (await becomes(client.get(gutted.id), "stalled")).error
+    await tables.query(f"UPDATE durabbit.events SET seq = 1 WHERE {of(gutted)} AND seq = -1")
+    for mend in mends:
+        await mend()
+    caplog.clear()  # The errors that nobody foresaw were logged with their tracebacks.
+    async with app.worker() as client:
+        assert [await client.get(run.id).result() for run in runs] == [2 * n for n in range(len(runs))]
+
+
+async def test_a_run_with_a_damaged_history_can_be_terminated_listed_and_deleted(stack, tables):
+    async with stack.app(flows).worker() as client:
+        run, other = await client.start(waiter, 1), await client.start(waiter, 2)
+        await reaches(run, "run_entered")
+        await edit(tables, "events", "body", f"{of(run)} AND seq = 1", lambda body: b"?")
+        await run.terminate()
+
+        async def is_wound_up():
+            return not await tables.query("SELECT id FROM durabbit.tasks")
+
+        await eventually(is_wound_up)
+        await edit(tables, "runs", "outcome", of(run), lambda body: b"?")
+        errors = {info.id: info.error async for info in client.list()}
+        assert "cannot be read" in errors[run.id]
+        assert errors[other.id] is None
+        await run.delete()
+        assert [info.id async for info in client.list()] == [other.id]
+
+
+@pytest.mark.parametrize("limit", [None, 1])
+async def test_an_unreadable_task_blocks_no_line_and_is_charged_no_attempt(stack, tables, caplog, limit):
+    async def job(number: int) -> int:
+        return await (double.options(limit=limit) if limit else double)(number)
+
+    app, without_activities = stack.app(flows), stack.app()
+    workflow = app.workflow(job)
+    without_activities.workflow(job)
+    async with without_activities.worker() as client:
+        runs = []
+        for number in range(5):
+            runs.append(run := await client.start(workflow.name, number))
+            await reaches(run, "activity_scheduled")
+    damage = [
+        ("body", replacing(b'"version":1', b'"version":99'), "newer format 99"),
+        ("body", replacing(b'"home":"', b'"home":"\xff'), "a task cannot be read"),
+        ("progress", lambda body: b"{", "progress cannot be read"),
+    ]
+    mends = [
+        await edit(tables, "tasks", column, of(run), change)
+        for run, (column, change, _) in zip(runs, damage, strict=False)
+    ]
+    await tables.query("UPDATE durabbit.tasks SET due = due - 60")
+    async with app.worker(**QUICK) as client:
+        assert [await client.get(run.id).result() for run in runs[3:]] == [6, 8]
+        for run, (*_, cause) in zip(runs, damage, strict=False):
+            assert any(cause in note for note in (await client.get(run.id).describe()).notes)
+            assert any(cause in str(finding) for finding in await client.get(run.id).diagnose())
+            await eventually(lambda cause=cause: cause in caplog.text)
+        for mend in mends:
+            await mend()
+        assert [await client.get(run.id).result() for run in runs[:3]] == [0, 2, 4]
+
+
+async def test_a_damaged_cancel_request_still_stops_the_activity(app, tables):
+    began, stopped = asyncio.Event(), asyncio.Event()
+
+    @app.activity
+    async def block() -> None:
+        began.set()
+        try:
+            await asyncio.Future()
+        finally:
+            stopped.set()
+
+    @app.workflow
+    async def blocked() -> None:
+        await block()
+
+    async with app.worker(**QUICK) as client:
+        run = await client.start(blocked)
+        await began.wait()
+        await tables.query(f"UPDATE durabbit.runs SET cancel = $1 WHERE {of(run)}", b"?")
+        await eventually(stopped.is_set)
+
+
+async def test_a_damaged_schedule_or_registration_holds_up_no_other(stack, tables, caplog):
+    app = stack.app(flows)
+    damage = {
+        "newer": replacing(b'"format":1', b'"format":99'),
+        "backwards": replacing(b'"every":', b'"every":-'),
+        "zoneless": replacing(b'Z"', b'"'),
+    }
+    async with app.connect() as client:
+        for id in (*damage, "sound"):
+            await client.schedule(id, waiter.bind(1), every=0.1, overlap="concurrent")
+    mends = [await edit(tables, "schedules", "body", f"id = '{id}'", each) for id, each in damage.items()]
+    await tables.query("INSERT INTO durabbit.workers VALUES ('stranger', $1, $2, 1e12)", app.name, b"{}")
+    async with app.worker() as client:
+
+        async def keeps_firing():
+            return (await client.get_schedule("sound").describe()).fired >= 3
+
+        await eventually(keeps_firing)
+        assert len(await client.workers()) == 1
+    for id, mend in zip(damage, mends, strict=True):
+        assert f"schedule {id!r} is left for another worker" in caplog.text
+        await mend()
