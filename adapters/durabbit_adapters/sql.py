@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from functools import cache
 from importlib.resources import files
 from typing import Any
 
@@ -25,18 +26,27 @@ def statements(package: str, *file_names: str) -> dict[str, str]:
     return named
 
 
-def missing_migrations(package: str, version: int) -> list[tuple[int, str]]:
-    """The scripts that follow this schema version, each with the version that it leads to."""
-    scripts = sorted(
+@cache
+def _migrations(package: str) -> list[tuple[int, str]]:
+    """Read once, since an upgrade may replace the files under a process that runs."""
+    return sorted(
         (int(file.name.partition("_")[0]), file.read_text())
         for file in files(package).joinpath("migrations").iterdir()
     )
-    if version > (latest := scripts[-1][0]):
+
+
+def latest_version(package: str) -> int:
+    return _migrations(package)[-1][0]
+
+
+def missing_migrations(package: str, version: int) -> list[tuple[int, str]]:
+    """The scripts that follow this schema version, each with the version that it leads to."""
+    if version > (latest := latest_version(package)):
         raise ConfigurationError(
             f"the store has schema version {version}, and this durabbit knows up to {latest}. "
             "Upgrade this process."
         )
-    return [script for script in scripts if script[0] > version]
+    return [script for script in _migrations(package) if script[0] > version]
 
 
 def run_of(row: Sequence[Any]) -> Run:

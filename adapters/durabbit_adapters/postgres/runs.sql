@@ -252,7 +252,8 @@ WITH lapsed AS (
     ))
 )
 INSERT INTO durabbit.workers VALUES ($1, $2, $3, {clock} + $4)
-ON CONFLICT (address) DO UPDATE SET info = excluded.info, expires = excluded.expires;
+ON CONFLICT (address) DO UPDATE SET info = excluded.info, expires = excluded.expires
+RETURNING (SELECT version FROM durabbit.meta);
 
 -- name: workers
 SELECT address, info FROM durabbit.workers WHERE app = $1 AND expires > {clock} ORDER BY address;

@@ -28,7 +28,7 @@ from durabbit.ports.store import (
 )
 from durabbit.values import Status
 from durabbit_adapters import sql
-from durabbit_adapters.postgres import inspection, sharing
+from durabbit_adapters.postgres import inspection, schema, sharing
 from durabbit_adapters.postgres.database import Database, Fetch
 
 _REFUSED = ("full", "closed")
@@ -235,8 +235,9 @@ class PostgresStore:
     async def due_schedules(self, app: str, horizon: float, limit: int) -> list[Due]:
         return [Due(*row) for row in await self._fetch("due_schedules", app, horizon, limit)]
 
-    async def register(self, app: str, peer: Peer, lease: float) -> None:
-        await self._fetch("register", peer.address, app, peer.info, lease)
+    async def register(self, app: str, peer: Peer, lease: float) -> bool:
+        [(version,)] = await self._fetch("register", peer.address, app, peer.info, lease)
+        return bool(version > sql.latest_version(schema.PACKAGE))
 
     async def workers(self, app: str) -> list[Peer]:
         return [Peer(*row) for row in await self._fetch("workers", app)]

@@ -275,6 +275,9 @@ SELECT id, app, due FROM durabbit_schedules WHERE app = :app AND due <= :horizon
 -- name: register
 INSERT OR REPLACE INTO durabbit_workers VALUES (:address, :app, :info, :now + :lease);
 
+-- name: schema_version
+SELECT version FROM durabbit_meta;
+
 -- name: drop_lapsed_workers
 DELETE FROM durabbit_workers WHERE expires <= :now;
 

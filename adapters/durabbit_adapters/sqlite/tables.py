@@ -388,9 +388,10 @@ class Tables(ABC):
     # Workers
 
     @writes
-    def register(self, app: str, peer: Peer, lease: float) -> None:
+    def register(self, app: str, peer: Peer, lease: float) -> bool:
         self._query("register", app=app, lease=lease, **asdict(peer))
         self._query("drop_lapsed_workers")
+        return bool(self._query("schema_version")[0][0] > sql.latest_version("durabbit_adapters.sqlite"))
 
     @reads
     def workers(self, app: str) -> list[Peer]:

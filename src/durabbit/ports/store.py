@@ -408,7 +408,10 @@ class Store(Protocol):
 
     # Workers
 
-    async def register(self, app: str, peer: Peer, lease: float) -> None:
-        """Say that a worker is alive for `lease` more seconds. Zero withdraws it."""
+    async def register(self, app: str, peer: Peer, lease: float) -> bool:
+        """Say that a worker is alive for `lease` more seconds. Zero withdraws it.
+
+        True if the schema has become newer than this code knows.
+        """
 
     async def workers(self, app: str) -> list[Peer]: ...

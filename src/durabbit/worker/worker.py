@@ -48,6 +48,7 @@ class Worker:
     def __init__(self, catalog: Catalog, backend: Backend, client: Client, settings: Settings) -> None:
         self.step_lease = settings.step_lease
         self._started = backend.clock.now()
+        self._outdated = False
         self._catalog = catalog
         self._backend = backend
         self._client = client
@@ -177,9 +178,13 @@ class Worker:
             busy=self.tasks.slots.in_use,
             version=_VERSION,
         )
-        await self._backend.store.register(
-            self._backend.app, Peer(self._backend.address, ev.encode(info)), lease
-        )
+        peer = Peer(self._backend.address, ev.encode(info))
+        if await self._backend.store.register(self._backend.app, peer, lease) and not self._outdated:
+            self._outdated = True
+            log.warning(
+                "a newer durabbit has migrated the store. This worker goes on with what it can read, "
+                "but could not start again. Upgrade it."
+            )
 
     async def _keep_house(self) -> None:
         lease = self._settings.lease
