@@ -42,7 +42,7 @@ class RunOpen(Error):
 
 
 class RunFull(Error):
-    """The run has reached its limit of events or unreceived signals. The message was not stored."""
+    """The run has reached a limit of events, signals, calls or children. What was refused is not stored."""
 
 
 class UpdateRejected(Error):

@@ -11,8 +11,9 @@ import asyncio
 from collections.abc import Callable
 from typing import Any
 
-from durabbit.errors import WrongContext
+from durabbit.errors import RunFull, WrongContext
 from durabbit.history import events as ev
+from durabbit.history import limits
 from durabbit.runtime.frames import Purpose
 from durabbit.runtime.loop import WorkflowLoop
 from durabbit.runtime.tasks import WorkflowFuture
@@ -54,7 +55,16 @@ class Calls:
             await self.loop.create_future()
         if not sheltered:
             self.journal.check_room()
+            check_pending(len(self.open), limits.MAX_PENDING_CALLS, "pending activities and messages")
         return sheltered
+
+
+def check_pending(count: int, limit: int, what: str) -> None:
+    if count >= limit:
+        raise RunFull(
+            f"the run has reached its limit of {limit} {what}. "
+            "Use durabbit.batch, which starts each call as an earlier one ends."
+        )
 
 
 class CallFuture(WorkflowFuture):

@@ -5,9 +5,10 @@ from typing import Any
 
 from durabbit.errors import InvalidPayload
 from durabbit.history import events as ev
+from durabbit.history import limits
 from durabbit.history.outcomes import refusal_of, result_of
 from durabbit.history.payloads import Codec
-from durabbit.runtime.calls import CallFuture, Calls
+from durabbit.runtime.calls import CallFuture, Calls, check_pending
 from durabbit.runtime.frames import Site
 from durabbit.runtime.journal import Interval
 from durabbit.values import CancelMode
@@ -44,7 +45,8 @@ class OtherRuns:
         return [child.scheduled for child in self._children.values() if child.run_id]
 
     async def schedule(self, scheduled: ev.ChildScheduled, mode: CancelMode, site: Site) -> Child:
-        await self._calls.admit()
+        if not await self._calls.admit():
+            check_pending(len(self._children), limits.MAX_OPEN_CHILDREN, "open children")
         self._record(scheduled, site)
         self._children[scheduled.number] = child = Child(scheduled, mode, site)
         return child
