@@ -9,6 +9,7 @@ import tenacity
 
 import durabbit
 from durabbit.backend import steering
+from durabbit.backend.families import Family
 from tests.support.crashes import crash_at_every_write
 from tests.support.waiting import becomes, eventually, kinds, reaches
 
@@ -247,3 +248,38 @@ async def test_a_repeated_errand_keeps_to_its_run_when_the_id_has_passed_on(embe
         await second.signal(number, 2)
         assert await second.result() == 3
         assert "run_followed" not in await kinds(second)
+
+
+async def test_a_start_is_not_repeated_for_a_child_that_has_ended_and_been_deleted(
+    embedded, monkeypatch, ran
+):
+    app, deleted, start_child = embedded.app(), asyncio.Event(), Family.start_child
+
+    @app.activity
+    async def charge() -> int:
+        ran.append("charge")
+        return 7
+
+    @app.workflow(id="child")
+    async def child() -> int:
+        return await charge()
+
+    @app.workflow
+    async def parent() -> int:
+        return await child()
+
+    async def lose_the_lease(*args):
+        monkeypatch.undo()
+        await start_child(*args)
+        await deleted.wait()
+        raise asyncio.CancelledError
+
+    monkeypatch.setattr(Family, "start_child", lose_the_lease)
+    async with app.worker(lease=0.3) as client:
+        run = await client.start(parent)
+        await reaches(run, "child_closed")
+        await client.get("child").delete()
+        deleted.set()
+        assert await run.result() == 7
+        assert not await exists(client, "child")
+    assert ran == ["charge"]

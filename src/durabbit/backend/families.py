@@ -23,6 +23,10 @@ async def delete(backend: Backend, run: Run) -> None:
     await backend.store.delete([run.run_id])
 
 
+def _end_key(number: int) -> str:
+    return f"child/{number}"
+
+
 class Family:
     def __init__(self, backend: Backend, run_id: str, ticket: Ticket) -> None:
         self._backend = backend
@@ -53,6 +57,14 @@ class Family:
             at=backend.now(), number=child.number, run_id=run_id, created=wish.joined is None
         )
 
+    async def ended_child(self, child: ev.ChildScheduled, choice: Choice | None) -> ev.Reply | None:
+        """The news of a start whose child has since ended, and so may have been deleted."""
+        if await self._backend.store.reply(self._run_id, _end_key(child.number)) is None:
+            return None
+        joined = choice.run_id if choice and choice.joins else None
+        run_id = joined or self._child_run_id(child)
+        return ev.ChildStarted(at=self._backend.now(), number=child.number, run_id=run_id, created=not joined)
+
     async def _follow(self, run: Run, follower: ev.Parent) -> None:
         followed = ev.RunFollowed(at=self._backend.now(), follower=follower)
         key = f"follower/{tickets.task_id(follower.run_id, follower.number)}"
@@ -68,7 +80,7 @@ class Family:
         news = ev.ChildClosed(at=self._backend.now(), number=follower.number, outcome=outcome)
         with contextlib.suppress(NotFound, RunClosed):
             run = await steering.locate(self._backend, follower.id, follower.run_id)
-            await steering.post(self._backend, run, news, f"child/{follower.number}")
+            await steering.post(self._backend, run, news, _end_key(follower.number), bytes(ev.NULL))
 
     async def wind_up(self, job: WindUp) -> None:
         relatives, outcome = (job.relatives, job.outcome) if job.relatives else await self._read_relatives()

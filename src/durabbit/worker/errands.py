@@ -35,7 +35,8 @@ class Errand:
             return None
         try:
             if isinstance(job, ev.ChildScheduled):
-                return await self._family.start_child(job, self._choice, self._keep)
+                ended = await self._family.ended_child(job, self._choice) if self._claim.task.lost else None
+                return ended or await self._family.start_child(job, self._choice, self._keep)
             assert isinstance(job, ev.SignalSent | ev.CancelSent)
             target = await self._target(job)
             if isinstance(job, ev.CancelSent):
