@@ -28,7 +28,7 @@ help:
 	@echo "make demo-rabbitmq  the same on a private RabbitMQ and PostgreSQL"
 	@echo "make lint           ruff, mypy and import-linter"
 	@echo "make test           lint, then every test, on private servers (PYTEST_ARGS=...)"
-	@echo "make bench          the benchmarks, about five minutes (BENCH_ARGS=...)"
+	@echo "make bench          durabbit beside its peers, about ten minutes (BENCH_ARGS=...)"
 
 demo: .venv-demo/.installed
 	$(call activate,.venv-demo) python examples/demo.py
@@ -69,4 +69,4 @@ bench: .venv-bench/.installed
 	$(call install,--no-compile -e . -r requirements/runtime-tests.txt)
 
 .venv-bench/.installed: $(PINS) requirements/bench.txt
-	$(call install,-e '.[dashboard]' -r requirements/bench.txt)
+	$(call install,-e '.[all]' -r requirements/bench.txt)

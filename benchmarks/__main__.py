@@ -8,12 +8,13 @@ import subprocess
 import sys
 from pathlib import Path
 
-from benchmarks import report
+from benchmarks import chart, report
 from benchmarks.plan import CASES, TARGETS, Case, Figures
 from benchmarks.workloads import positive
 from scripts.servers import ServerError, private_servers
 
 CHECKOUT = Path(__file__).resolve().parent.parent
+SUITES = ["steady", "tracing", "fan_out", "machines", "dashboard", "fleet", "scale", "soak"]
 
 
 class MeasurementFailed(Exception):
@@ -26,10 +27,9 @@ def parse_arguments() -> tuple[list[Case], argparse.Namespace]:
         choices = list(dict.fromkeys(getattr(case, field) for case in CASES))
         parser.add_argument(f"--{field}", nargs="+", choices=choices, default=choices, help="only these")
     parser.add_argument("--targets", action="store_true", help="only what the targets compare")
-    parser.add_argument("--machines", action="store_true", help="only state machines and tokens")
-    parser.add_argument("--dashboard", action="store_true", help="only the dashboard")
+    parser.add_argument("--suite", nargs="+", choices=SUITES, help="these, in place of the workloads")
     parser.add_argument("--rounds", type=positive, default=3, help="figures are medians of this many")
-    parser.add_argument("-n", "--count", type=positive, help="workflows (W1) or samples (W2, W3) a round")
+    parser.add_argument("-n", "--count", type=positive, help="the size of a round, or of a suite")
     arguments = parser.parse_args()
     compared = {case for target in TARGETS for case in (target.case, target.baseline)}
     cases = [
@@ -66,14 +66,9 @@ def measure_alone(module: str, count: int | None) -> int:
 
 def main() -> int:
     cases, arguments = parse_arguments()
-    if arguments.machines:
-        return measure_alone("machines", arguments.count)
-    if arguments.dashboard:
-        return measure_alone("dashboard", arguments.count)
-    missed = measure_workloads(cases, arguments)
-    for module in ("machines", "dashboard") if cases == CASES else ():
-        missed |= measure_alone(module, arguments.count)
-    return missed
+    if arguments.suite:
+        return max(measure_alone(module, arguments.count) for module in arguments.suite)
+    return measure_workloads(cases, arguments)
 
 
 def measure_workloads(cases: list[Case], arguments: argparse.Namespace) -> int:
@@ -85,7 +80,15 @@ def measure_workloads(cases: list[Case], arguments: argparse.Namespace) -> int:
                 samples[case].append(figures := measure(case, arguments.count, servers))
                 print(f"round {number}: {' '.join(case):<18} {report.describe(figures)}", file=sys.stderr)
     results = {case: medians(rounds) for case, rounds in samples.items()}
-    print(f"\n{report.figures_table(results)}\n\n{report.targets_table(results)}")
+    print(
+        "",
+        report.figures_table(results),
+        report.spread_table(samples),
+        report.targets_table(results),
+        sep="\n\n",
+    )
+    if cases == CASES and arguments.rounds >= 3 and not arguments.count:
+        (CHECKOUT / "docs/images/peers.svg").write_text(chart.draw(results))
     return int(any(target.missed(results) for target in TARGETS))
 
 

@@ -7,16 +7,21 @@ import argparse
 import asyncio
 import contextlib
 import os
+import socket
 import subprocess
 import sys
+import time
 import uuid
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import uvloop
 from celery import Celery, chain
+from celery.exceptions import SoftTimeLimitExceeded
 
 from benchmarks import workloads
+from benchmarks.probe import PATIENCE, Probe
 
 QUEUE = os.environ.setdefault("CELERY_BENCH_QUEUE", f"celery-bench-{uuid.uuid4().hex[:8]}")
 
@@ -35,6 +40,15 @@ def add_one(x: int) -> int:
     return x + 1
 
 
+@app.task(name="block", ignore_result=True)
+def block(probe_port: int) -> None:
+    with socket.create_connection(("127.0.0.1", probe_port)) as report:
+        try:
+            time.sleep(2 * PATIENCE)
+        except SoftTimeLimitExceeded:  # What the revocation's signal raises.
+            report.sendall(repr(time.monotonic()).encode())
+
+
 @contextlib.contextmanager
 def worker() -> Iterator[None]:
     command = [sys.executable, "-m", "celery", "-q", "-A", "benchmarks.celery_bench", "worker", "-l", "ERROR"]
@@ -49,7 +63,7 @@ def worker() -> Iterator[None]:
 
 
 async def main(arguments: argparse.Namespace) -> None:
-    loop = asyncio.get_running_loop()
+    loop, probe = asyncio.get_running_loop(), Probe()
     # Celery's client blocks, and a result comes to the thread that asked for it.
     with ThreadPoolExecutor(1) as client:
 
@@ -59,12 +73,16 @@ async def main(arguments: argparse.Namespace) -> None:
             return await loop.run_in_executor(client, lambda: result.get(timeout=60, interval=0))
 
         async def cancel_once() -> float:
-            raise SystemExit("W3 is not measured on Celery, which can only signal a process")
+            probe.arm()
+            result = await loop.run_in_executor(client, block.delay, probe_port)
+            revoke = partial(result.revoke, terminate=True, signal="SIGUSR1")
+            return await probe.time(lambda: loop.run_in_executor(client, revoke))
 
-        await workloads.measure(arguments, run_once, cancel_once)
+        async with probe.listen() as probe_port:
+            await workloads.measure(arguments, run_once, cancel_once)
 
 
 if __name__ == "__main__":
-    arguments = workloads.parse_arguments(__doc__, ["prefork"], w1=1000)
+    arguments = workloads.parse_arguments(__doc__, ["prefork"], w1=600)
     with worker():
         uvloop.run(main(arguments))

@@ -26,6 +26,18 @@ async def add_three(x: int) -> int:
     return await add_one(await add_one(await add_one(x)))
 
 
+@DBOS.workflow()
+async def add_to_each(count: int) -> list[int]:
+    """Steps behind a semaphore, which are faster than a DBOS queue with a concurrency."""
+    slots = asyncio.Semaphore(workloads.FAN_OUT_LIMIT)
+
+    async def in_turn(x: int) -> int:
+        async with slots:
+            return await add_one(x)
+
+    return list(await asyncio.gather(*map(in_turn, range(count))))
+
+
 @DBOS.step(preemptible=True)  # without it, a running step is never interrupted
 async def block() -> None:
     await probe.block()
@@ -49,7 +61,7 @@ async def main(arguments: argparse.Namespace) -> None:
         DBOS(config=SETTINGS | {"system_database_url": url})
         DBOS.launch()
         try:
-            await workloads.measure(arguments, add_three, cancel_once)
+            await workloads.measure(arguments, add_three, cancel_once, add_to_each)
         finally:
             await asyncio.to_thread(DBOS.destroy)
 

@@ -5,6 +5,7 @@ import os
 import durabbit
 from benchmarks.database import unique_name
 from benchmarks.probe import Probe, block_remotely
+from benchmarks.workloads import FAN_OUT_LIMIT
 
 # A new name gives each measurement empty queues. The daemon inherits it.
 app = durabbit.App(os.environ.setdefault("BENCH_APP_NAME", unique_name()))
@@ -40,3 +41,8 @@ async def add_three(x: int, local: bool) -> int:
 @app.workflow
 async def blocked(local: bool, probe_port: int | None) -> None:
     await (block_locally() if local else block(probe_port))
+
+
+@app.workflow
+async def add_to_each(count: int) -> list[int]:
+    return await durabbit.batch(add_one, range(count), limit=FAN_OUT_LIMIT)

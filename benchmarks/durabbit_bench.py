@@ -12,13 +12,14 @@ import contextlib
 import os
 import sys
 from collections.abc import AsyncIterator
+from functools import partial
 
 import uvloop
 
 import durabbit
 from benchmarks import workloads
 from benchmarks.database import scratch_database
-from benchmarks.durabbit_app import add_three, app, blocked, probe
+from benchmarks.durabbit_app import add_three, add_to_each, app, blocked, probe
 
 
 @contextlib.asynccontextmanager
@@ -73,8 +74,13 @@ async def main(arguments: argparse.Namespace) -> None:
                 await run.result()
             return seconds
 
-        await workloads.measure(arguments, lambda x: client.run(add_three, x, local), cancel_once)
+        await workloads.measure(
+            arguments,
+            lambda x: client.run(add_three, x, local),
+            cancel_once,
+            partial(client.run, add_to_each),
+        )
 
 
 if __name__ == "__main__":
-    uvloop.run(main(workloads.parse_arguments(__doc__, ["queue", "local", "daemon", "kombu"], w1=3000)))
+    uvloop.run(main(workloads.parse_arguments(__doc__, ["queue", "local", "daemon", "kombu"], w1=5000)))

@@ -9,18 +9,16 @@ import signal
 import statistics
 import sys
 import threading
-import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 from datetime import timedelta
 from functools import partial
-from typing import NamedTuple
 
 import uvloop
 
 import durabbit
-from benchmarks import report
 from benchmarks.database import scratch_database, unique_name
+from benchmarks.verdicts import Row, at_most, conclude, timed, verdict
 from benchmarks.workloads import positive
 
 WINDOW = 200
@@ -47,26 +45,8 @@ counter.state("counting", initial=True, actions=[add_one])
 counter.transition("counting", "counting", command="add")
 
 
-class Comparison(NamedTuple):
-    title: str
-    seconds: list[float]
-    baseline: list[float]
-    bound: float
-
-    def row(self) -> list[str]:
-        own, baseline = statistics.median(self.seconds), statistics.median(self.baseline)
-        figures = f"{1000 * own:.1f} / {1000 * baseline:.1f} ms = {own / baseline:.2f}x"
-        return [self.title, f"at most {self.bound:g}x", figures, verdict(own / baseline <= self.bound)]
-
-
-def verdict(met: bool) -> str:
-    return "met" if met else "MISSED"
-
-
-async def timed(call: Awaitable[object]) -> float:
-    began = time.monotonic()
-    await call
-    return time.monotonic() - began
+def compare(title: str, seconds: list[float], baseline: list[float], bound: float) -> Row:
+    return at_most(title, 1000 * statistics.median(seconds), 1000 * statistics.median(baseline), bound, "ms")
 
 
 async def new_process(client: durabbit.Client) -> durabbit.Process[int]:
@@ -81,29 +61,29 @@ async def check(process: durabbit.Process[int], commands: int) -> None:
         raise AssertionError(f"the process counted {counted} of {commands} commands")
 
 
-async def against_a_workflow(client: durabbit.Client, count: int) -> Comparison:
+async def against_a_workflow(client: durabbit.Client, count: int) -> Row:
     process, commands, workflows = await new_process(client), [], []
     for number in range(2 * count):
         commands.append(await timed(process.command("add")))
         workflows.append(await timed(client.run(add_once, number)))
     await check(process, 2 * count)
     # The first half is the warm-up.
-    return Comparison("a command, against a workflow", commands[count:], workflows[count:], 2)
+    return compare("a command, against a workflow", commands[count:], workflows[count:], 2)
 
 
-async def over_time(process: durabbit.Process[int], count: int) -> Comparison:
+async def over_time(process: durabbit.Process[int], count: int) -> Row:
     seconds, window = [await timed(process.command("add")) for _ in range(count)], min(WINDOW, count)
     await check(process, count)
     title = f"the last {window} of {count:,} commands, against the first"
-    return Comparison(title, seconds[-window:], seconds[:window], 1.5)
+    return compare(title, seconds[-window:], seconds[:window], 1.5)
 
 
-async def on_cold_workers(worker: Worker, old: str, young: str, count: int) -> Comparison:
+async def on_cold_workers(worker: Worker, old: str, young: str, count: int) -> Row:
     seconds: dict[str, list[float]] = {old: [], young: []}
     for id in [old, young] * count:
         async with worker() as client:
             seconds[id].append(await timed(client.get(id, counter).command("add")))
-    return Comparison("a cold worker's first command, old against young", seconds[old], seconds[young], 1.5)
+    return compare("a cold worker's first command, old against young", seconds[old], seconds[young], 1.5)
 
 
 async def census() -> list[int]:
@@ -141,12 +121,10 @@ async def main(count: int) -> int:
         worker = partial(app.worker, store=store, broker=os.environ["AMQP_URL"])
         async with worker() as client:
             old, young = await new_process(client), await new_process(client)
-            comparisons = [await against_a_workflow(client, min(WINDOW, count)), await over_time(old, count)]
-        comparisons.append(await on_cold_workers(worker, old.id, young.id, min(COLD_WORKERS, count)))
-    rows = [each.row() for each in comparisons]
+            rows = [await against_a_workflow(client, min(WINDOW, count)), await over_time(old, count)]
+        rows.append(await on_cold_workers(worker, old.id, young.id, min(COLD_WORKERS, count)))
     rows += [await left_behind(name, source, count * LINKS_PER_COMMAND) for name, source in sources.items()]
-    print(f"\n{report.table(['target', 'bound', 'measured', 'verdict'], rows)}")
-    return int(any(row[-1] != "met" for row in rows))
+    return conclude(rows)
 
 
 if __name__ == "__main__":

@@ -37,34 +37,36 @@ class Target:
 CASES = [
     Case(subject, mode, workload)
     for subject, mode, workloads in [
-        ("durabbit", "queue", ["W1", "W2", "W3"]),
-        ("durabbit", "local", ["W1", "W2", "W3"]),
-        ("durabbit", "daemon", ["W3"]),
-        ("dbos", "direct", ["W1", "W2", "W3"]),
-        ("limit", "packed", ["W1", "W2", "W3"]),
-        ("limit", "local", ["W1", "W2"]),
+        ("durabbit", "queue", "W1 W2 W3 W4"),
+        ("durabbit", "local", "W1 W2 W3"),
+        ("durabbit", "daemon", "W3"),
+        ("durabbit", "kombu", "W1"),
+        ("dbos", "direct", "W1 W2 W3 W4"),
+        ("celery", "prefork", "W1 W2 W3"),
+        ("temporal", "regular", "W1 W2 W3"),
+        ("temporal", "local", "W1 W2"),
+        ("limit", "packed", "W1 W2 W3"),
+        ("limit", "local", "W1 W2"),
     ]
-    for workload in workloads
+    for workload in workloads.split()
 ]
 
+
+def _target(workload: str, mode: str, figure: str, relation: str, bound: float, baseline: str) -> Target:
+    title = f"{workload} {figure} of durabbit {mode}, against {baseline}"
+    cases = Case("durabbit", mode, workload), Case(*baseline.split(), workload)
+    return Target(title, *cases, figure, bound, at_least=relation == ">=")
+
+
 TARGETS = [
-    Target(
-        "W1, against DBOS",
-        Case("durabbit", "queue", "W1"),
-        Case("dbos", "direct", "W1"),
-        "per_second",
-        bound=3,
-        at_least=True,
-    ),
-    *(
-        Target(
-            f"W3 median in {processes}, against the limit",
-            Case("durabbit", mode, "W3"),
-            Case("limit", "packed", "W3"),
-            "p50_ms",
-            bound=4,
-            at_least=False,
-        )
-        for mode, processes in [("queue", "one process"), ("daemon", "two processes")]
-    ),
+    _target("W1", "queue", "per_second", ">=", 8, "dbos direct"),
+    _target("W1", "local", "per_second", ">=", 12, "dbos direct"),
+    _target("W1", "queue", "peak_mib", "<=", 1, "dbos direct"),
+    _target("W1", "kombu", "per_second", ">=", 0.5, "durabbit queue"),
+    _target("W1", "kombu", "per_second", ">=", 1, "celery prefork"),
+    _target("W2", "local", "p50_ms", "<=", 1 / 3, "dbos direct"),
+    _target("W2", "queue", "p50_ms", "<=", 1.3, "limit packed"),
+    _target("W3", "queue", "p50_ms", "<=", 2, "limit packed"),
+    _target("W3", "daemon", "p50_ms", "<=", 2, "limit packed"),
+    _target("W4", "queue", "per_second", ">=", 4, "dbos direct"),
 ]

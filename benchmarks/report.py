@@ -17,13 +17,31 @@ def figures_table(results: dict[Case, Figures]) -> str:
         [subject, mode, *(describe(results.get(Case(subject, mode, workload))) for workload in WORKLOADS)]
         for subject, mode in dict.fromkeys((case.subject, case.mode) for case in results)
     ]
-    return table(["subject", "mode", "W1 workflows/s", "W2 median / p99 ms", "W3 median / p99 ms"], rows)
+    return table(
+        ["subject", "mode", "W1 workflows/s", "W2 median / p99 ms", "W3 median / p99 ms", "W4 activities/s"],
+        rows,
+    )
+
+
+def spread_table(samples: dict[Case, list[Figures]]) -> str:
+    """The lowest and the highest round of each figure that a chart or a target uses."""
+
+    def spread(rounds: list[Figures] | None) -> str:
+        values = [each.get("per_second") or each["p50_ms"] for each in rounds or ()]
+        digits = 0 if rounds and "per_second" in rounds[0] else 1
+        return f"{min(values):,.{digits}f} to {max(values):,.{digits}f}" if values else ""
+
+    rows = [
+        [subject, mode, *(spread(samples.get(Case(subject, mode, workload))) for workload in WORKLOADS)]
+        for subject, mode in dict.fromkeys((case.subject, case.mode) for case in samples)
+    ]
+    return table(["subject", "mode", *WORKLOADS], rows)
 
 
 def targets_table(results: dict[Case, Figures]) -> str:
     rows = []
     for target in TARGETS:
-        bound = f"at {'least' if target.at_least else 'most'} {target.bound:g}x"
+        bound = f"at {'least' if target.at_least else 'most'} {target.bound:.3g}x"
         if (ratio := target.ratio(results)) is None:
             rows.append([target.title, bound, "", "not measured"])
         else:

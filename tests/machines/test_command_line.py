@@ -44,10 +44,8 @@ async def test_a_process_is_steered_by_hand(cli, process):
     assert (await cli("break", "p")).succeeded() == "run 'p' was asked for a break\n"
     assert "was sent command 'approve'" in (await cli("command", "p", "approve", "--no-wait")).succeeded()
     await rests(process, "approved")
-    assert (
-        "idle in state 'draft'"
-        in (await cli("migrate-process", "p", "--rename", "approved=draft")).succeeded()
-    )
+    migrated = await cli("migrate-process", "p", "--rename", "approved=draft")
+    assert "idle in state 'draft'" in migrated.succeeded()
     (await cli("migrate-process", "p", "--rename", "draft=approved")).succeeded()
     assert (await cli("proceed", "p")).succeeded() == "run 'p' is finalized in state 'done'\n"
 

@@ -1,0 +1,155 @@
+"""Long runs, cold replay, an idle worker, and the use of slots. Exits with 1 if a target is missed."""
+
+import argparse
+import asyncio
+import logging
+import os
+import statistics
+import sys
+import time
+from collections import Counter
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager
+from functools import partial
+
+import uvloop
+
+import durabbit
+from benchmarks.database import scratch_database, unique_name
+from benchmarks.verdicts import Row, at_least, at_most, conclude, timed
+from benchmarks.workloads import positive
+from durabbit.worker.settings import CONCURRENCY
+
+IDLE_SECONDS = 20
+NAP = 0.1
+
+app = durabbit.App(unique_name())
+steps_taken = durabbit.Query("steps", int)
+Worker = Callable[[], AbstractAsyncContextManager[durabbit.Client]]
+
+
+class Identity:
+    pass
+
+
+@app.lifespan
+async def identify() -> AsyncIterator[Identity]:
+    yield Identity()
+
+
+@app.activity
+async def add_one(x: int) -> int:
+    return x + 1
+
+
+@app.activity
+async def nap(seconds: float) -> int:
+    await asyncio.sleep(seconds)
+    return id(durabbit.activity_info().resource(Identity))
+
+
+@app.workflow
+async def count_to(steps: int) -> None:
+    x = 0
+    steps_taken.handle(lambda: x)
+    while x < steps:
+        x = await add_one(x)
+
+
+@app.workflow
+async def nap_once(seconds: float) -> int:
+    return await nap(seconds)
+
+
+@app.workflow
+async def nap_together(count: int, seconds: float) -> list[int]:
+    return await asyncio.gather(*(nap(seconds) for _ in range(count)))
+
+
+async def long_runs(worker: Worker, steps: int) -> list[Row]:
+    async with worker() as client:
+        before = [await timed(client.run(count_to, 200)) / 200 for _ in range(2)]
+        live = await timed(client.run(count_to.options(id="long"), steps))
+        await client.run(count_to.options(id="tenth"), steps // 10)
+        short = statistics.median([*before, await timed(client.run(count_to, 200)) / 200])
+    cold, tenth = [
+        await cold_replay(worker, id, count) for id, count in (("long", steps), ("tenth", steps // 10))
+    ]
+    return [
+        at_most(f"a step in a run of {steps:,}, against 200", 1e3 * live / steps, 1e3 * short, 1.2, "ms"),
+        at_most(f"cold replay of {steps:,} steps, against running them", cold, live, 0.05, "s"),
+        at_most(
+            "a step of that replay, against one of a tenth",
+            1e6 * cold / steps,
+            1e7 * tenth / steps,
+            1.3,
+            "µs",
+        ),
+    ]
+
+
+async def cold_replay(worker: Worker, id: str, steps: int) -> float:
+    """A query to a new worker, which must read and replay the whole history to answer it."""
+    seconds = []
+    for _ in range(3):
+        async with worker() as client:
+            began = time.monotonic()
+            if await client.get(id).query(steps_taken) != steps:
+                raise AssertionError("the replay lost count")
+            seconds.append(time.monotonic() - began)
+    return statistics.median(seconds)
+
+
+async def idle(worker: Worker) -> Row:
+    async with worker():
+        await asyncio.sleep(2)
+        began = time.process_time()
+        await asyncio.sleep(IDLE_SECONDS)
+        return at_most("an idle worker's CPU time", time.process_time() - began, IDLE_SECONDS, 0.01, "s")
+
+
+async def full_slots(worker: Worker, count: int) -> Row:
+    inputs = iter(range(count))
+
+    async def lane() -> None:
+        for _ in inputs:
+            await client.run(nap_once, NAP)
+
+    async with worker() as client:
+        await client.run(nap_together, CONCURRENCY, NAP)
+        seconds = await timed(asyncio.gather(*(lane() for _ in range(3 * CONCURRENCY))))
+    return at_least(
+        "activities of 100 ms, against the slots' limit", count / seconds, CONCURRENCY / NAP, 0.85, "a second"
+    )
+
+
+async def two_workers(worker: Worker) -> list[Row]:
+    async with worker() as client, worker():
+        shapes = {
+            "one run": await client.run(nap_together, 1000, 0.5),
+            "many runs": await asyncio.gather(*(client.run(nap_once, 0.5) for _ in range(1000))),
+        }
+    return [
+        at_most(
+            f"the busier of two workers, in a burst of {shape}",
+            max(Counter(by).values()),
+            len(by),
+            0.6,
+            "activities",
+        )
+        for shape, by in shapes.items()
+    ]
+
+
+async def main(steps: int) -> int:
+    logging.getLogger("durabbit").setLevel(logging.ERROR)  # The bursts and the long history are meant.
+    async with scratch_database() as store:
+        worker = partial(app.worker, store=store, broker=os.environ["AMQP_URL"])
+        rows = [await idle(worker), await full_slots(worker, steps), *await two_workers(worker)]
+        return conclude([*await long_runs(worker, steps), *rows])
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("-n", "--count", type=positive, default=10_000, help="steps of the long run")
+    sys.exit(uvloop.run(main(max(parser.parse_args().count, 100))))
