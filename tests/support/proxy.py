@@ -25,6 +25,7 @@ class Proxy:
         self._turning_away = False
         self._replies_pass = asyncio.Event()
         self._links = set()
+        self._stalled = set()
 
     async def __aenter__(self):
         self.restore()
@@ -47,6 +48,13 @@ class Proxy:
         """Pass on what clients say, and keep back what the server says until `restore`."""
         self._replies_pass.clear()
 
+    def stall(self):
+        """Go silent for good on the connections of the moment, as a firewall that has forgotten them does.
+
+        Neither end hears even that the other has closed. New connections work.
+        """
+        self._stalled |= self._links
+
     def restore(self):
         self._turning_away = False
         self._replies_pass.set()
@@ -58,23 +66,27 @@ class Proxy:
             return
         self._links.add(link := asyncio.create_task(self._link(reader, writer)))
         link.add_done_callback(self._links.discard)
+        link.add_done_callback(self._stalled.discard)
         link.add_done_callback(lambda _: writer.transport.abort())
 
     async def _link(self, from_client, to_client):
         with contextlib.suppress(OSError):
             from_server, to_server = await asyncio.open_connection(self._target.hostname, self._target.port)
+            link = asyncio.current_task()
             try:
                 async with asyncio.TaskGroup() as group:
-                    group.create_task(_pump(from_client, to_server))
-                    group.create_task(_pump(from_server, to_client, self._replies_pass))
+                    group.create_task(self._pump(link, from_client, to_server))
+                    group.create_task(self._pump(link, from_server, to_client, self._replies_pass))
             finally:
                 to_server.transport.abort()
 
-
-async def _pump(reader, writer, gate=None):
-    with contextlib.closing(writer), contextlib.suppress(OSError):
-        while data := await reader.read(2**16):
-            if gate:
-                await gate.wait()
-            writer.write(data)
-            await writer.drain()
+    async def _pump(self, link, reader, writer, gate=None):
+        with contextlib.closing(writer):
+            with contextlib.suppress(OSError):
+                while (data := await reader.read(2**16)) and link not in self._stalled:
+                    if gate:
+                        await gate.wait()
+                    writer.write(data)
+                    await writer.drain()
+            if link in self._stalled:
+                await asyncio.Future()

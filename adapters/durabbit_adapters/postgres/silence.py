@@ -1,0 +1,60 @@
+"""Tells a connection that has gone silent from one whose statement is slow, by asking the server on another.
+
+A failover, or a firewall that has forgotten a connection, closes nothing, and TCP may never notice.
+"""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any
+
+import asyncpg
+
+_LOOK_SECONDS = 3.0
+_LOOKS = 2
+"""One look may fall between two statements."""
+_IS_WORKING = "SELECT FROM pg_stat_activity WHERE pid = {} AND state NOT LIKE 'idle%'"
+
+
+class Watch:
+    """Over one use of a connection. A use that ends in good time costs only a timer."""
+
+    def __init__(self, dsn: str, connection: Any, on_silence: Callable[[], None]) -> None:
+        self.found_silent = False
+        self._dsn = dsn
+        self._connection = connection
+        self._on_silence = on_silence
+        self._pending: asyncio.TimerHandle | asyncio.Task[None]
+        self._pending = asyncio.get_running_loop().call_later(_LOOK_SECONDS, self._begin_looking)
+
+    def end(self) -> None:
+        self._pending.cancel()
+
+    def _begin_looking(self) -> None:
+        self._pending = asyncio.create_task(self._look())
+
+    async def _look(self) -> None:
+        in_vain = 0
+        try:
+            while (in_vain := 0 if await self._shows_life() else in_vain + 1) < _LOOKS:
+                await asyncio.sleep(_LOOK_SECONDS)
+            self._connection.terminate()
+        except asyncpg.InterfaceError:  # It has closed meanwhile.
+            return
+        self.found_silent = True
+        self._on_silence()
+
+    async def _shows_life(self) -> bool:
+        if self._connection._transport.get_write_buffer_size():  # A large statement on a slow link.
+            return True
+        question = _IS_WORKING.format(self._connection.get_server_pid())
+        try:
+            async with asyncio.timeout(_LOOK_SECONDS):
+                other = await asyncpg.connect(self._dsn)
+                try:
+                    return bool(await other.execute(question) == "SELECT 1")
+                finally:
+                    other.terminate()
+        except asyncpg.TooManyConnectionsError:
+            return True
+        except (OSError, asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError):
+            return False
