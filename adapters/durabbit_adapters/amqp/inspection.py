@@ -10,7 +10,7 @@ from aiormq.exceptions import ChannelNotFoundEntity, ChannelPreconditionFailed
 from durabbit.errors import Unavailable
 from durabbit.ports import registry
 from durabbit.ports.inspection import BrokerReport, QueueReport
-from durabbit_adapters.amqp.link import FAULTS
+from durabbit_adapters.amqp.link import is_fault
 from durabbit_adapters.amqp.topology import DEAD, Topology
 
 _CONNECT_SECONDS = 10
@@ -24,7 +24,9 @@ async def inspect(urls: Sequence[str], app: str, keys: Sequence[str]) -> BrokerR
         try:
             async with await aio_pika.connect(url, timeout=_CONNECT_SECONDS) as connection:
                 found = {key: await _queue(connection, Topology(app), key) for key in (*keys, DEAD)}
-        except FAULTS as error:
+        except BaseException as error:
+            if not is_fault(error):
+                raise
             failures.append(f"RabbitMQ at {shown} cannot be used: {str(error) or type(error).__name__}")
         else:
             dead = found.pop(DEAD)

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import aio_pika
 from aio_pika.abc import AbstractChannel, AbstractConnection, AbstractIncomingMessage, AbstractQueue
@@ -12,11 +12,27 @@ from aiormq.exceptions import AMQPError, DeliveryError
 from durabbit.ports.transport import Delivery, Wiring
 from durabbit_adapters.amqp.topology import DEAD, Topology
 
-FAULTS = (AMQPError, OSError, RuntimeError)
-"""What aio-pika raises for a broker that is away. A timeout is an OSError."""
-
 _PREFETCH = 8
 _CLOSE_SECONDS = 2
+
+
+def is_fault(error: BaseException) -> bool:
+    """Whether aio-pika has raised this for a broker that is away. A timeout is an OSError.
+
+    When a connection closes, aiormq cancels the calls that wait on it, or gives them a bare `Exception`.
+    """
+    if isinstance(error, asyncio.CancelledError):
+        return not ((task := asyncio.current_task()) and task.cancelling())
+    return isinstance(error, AMQPError | OSError | RuntimeError) or type(error) is Exception
+
+
+@contextlib.contextmanager
+def _despite_faults() -> Iterator[None]:
+    try:
+        yield
+    except BaseException as error:
+        if not is_fault(error):
+            raise
 
 
 class _Delivery:
@@ -26,11 +42,11 @@ class _Delivery:
         self._message = message
 
     async def ack(self) -> None:
-        with contextlib.suppress(*FAULTS):
+        with _despite_faults():
             await self._message.ack()
 
     async def reject(self) -> None:
-        with contextlib.suppress(*FAULTS):
+        with _despite_faults():
             await self._link.declare(DEAD)  # Were it deleted, the broker would drop the message.
             await self._message.reject()
 
@@ -89,7 +105,7 @@ class Link:
         if self._connecting:
             await asyncio.gather(asyncio.wait_for(self._connecting, _CLOSE_SECONDS), return_exceptions=True)
         for connection in self._connections:
-            with contextlib.suppress(*FAULTS):
+            with _despite_faults():
                 await asyncio.wait_for(connection.close(), _CLOSE_SECONDS)
 
     async def _on_own_message(self, message: AbstractIncomingMessage) -> None:

@@ -17,12 +17,13 @@ from durabbit.ports import registry
 from durabbit.ports.inspection import BrokerReport
 from durabbit.ports.transport import Delivery, Wiring
 from durabbit_adapters.amqp import addresses, inspection
-from durabbit_adapters.amqp.link import FAULTS, Link
+from durabbit_adapters.amqp.link import Link, is_fault
 
 _CONNECT_SECONDS = 10
 _OPEN_SECONDS = 3
 _REQUEST_SECONDS = 30
 _REBIND_SECONDS = 5.0
+_ANSWER_SECONDS = 10
 _SHORTEST_PAUSE = 0.05
 _LONGEST_PAUSE = 1.0
 _REFUSALS = (
@@ -100,15 +101,13 @@ class AmqpTransport:
 
     @contextlib.asynccontextmanager
     async def _linked(self) -> AsyncIterator[Link]:
-        link, task = self._link, asyncio.current_task()
-        if link is None:
+        if (link := self._link) is None:
             raise Unavailable(f"RabbitMQ at {self._shown} cannot be reached")
         try:
             async with asyncio.timeout(_REQUEST_SECONDS):
                 yield link
-        except (*FAULTS, asyncio.CancelledError) as error:
-            # aiormq also cancels the calls that wait on a channel that closes.
-            if isinstance(error, asyncio.CancelledError) and task and task.cancelling():
+        except BaseException as error:
+            if not is_fault(error):
                 raise
             link.fail(error)
             raise Unavailable(f"RabbitMQ at {self._shown} failed: {_text(error)}") from None
@@ -159,8 +158,9 @@ class AmqpTransport:
         while not (await asyncio.wait([link.broken], timeout=_REBIND_SECONDS))[0]:
             self._pause = _SHORTEST_PAUSE
             # A deleted exchange takes its bindings with it, and the broker tells nobody.
+            # Asking also finds a connection that has gone silent, long before heartbeats do.
             with contextlib.suppress(Unavailable):
-                async with self._linked():
+                async with self._linked(), asyncio.timeout(_ANSWER_SECONDS):
                     await link.bind_address()
         return link.broken.result()
 
