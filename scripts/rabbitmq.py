@@ -57,9 +57,7 @@ class RabbitMQ:
         lines = [f"{name} = {value}\n" for name, value in settings.items()]
         (self.directory / "rabbitmq.conf").write_text("".join(lines))
         try:
-            # Left to Erlang, epmd would become a daemon with an unknown pid.
-            self._epmd = self._spawn(self._find_epmd())
-            self._epmd.wait_until(self._epmd_port.listening)
+            self._start_epmd()
             self._node = self._spawn(self._scripts / "rabbitmq-server")
             self._node.wait_until(self._amqp_port.listening)
         except BaseException:
@@ -88,6 +86,11 @@ class RabbitMQ:
         """Runs rabbitmqctl against this broker and returns its output. Raises ServerError if it fails."""
         command = [str(self._scripts / "rabbitmqctl"), "--quiet", *arguments]
         return run_checked(command, env=self._environment, cwd=self.directory)
+
+    def _start_epmd(self) -> None:
+        """Left to Erlang, epmd would become a daemon with an unknown pid."""
+        self._epmd = self._spawn(self._find_epmd())
+        self._epmd.wait_until(self._epmd_port.listening)
 
     def _spawn(self, program: Path) -> ServerProcess:
         log = self.directory / f"{program.name}.log"
