@@ -3,6 +3,7 @@
 import contextlib
 import re
 import ssl
+import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from typing import Any, TypeVar
 
@@ -10,12 +11,13 @@ import asyncpg
 
 from durabbit.errors import ConfigurationError, Unavailable
 from durabbit_adapters import sql
-from durabbit_adapters.postgres import schema
+from durabbit_adapters.postgres import schema, silence
 from durabbit_adapters.postgres.address import Address
 
 _STATEMENTS = sql.statements(schema.PACKAGE, "runs.sql", "commit.sql", "tasks.sql", "schedules.sql")
 _SHARING = sql.statements(schema.PACKAGE, "sharing.sql")
 _STATEMENT_SECONDS = 60
+_RELEASE_SECONDS = 3
 _CACHED_STATEMENTS = 100
 _DEADLOCK_RETRIES = 5
 # Each statement is planned once, perhaps on empty tables, and must use its indexes when they are large.
@@ -24,7 +26,11 @@ _PLANNER = ("plan_cache_mode = force_generic_plan", "enable_seqscan = off", "jit
 _SET_SESSION = "; ".join(
     f"SET {each}" for each in (*_PLANNER, "default_transaction_isolation = 'read committed'")
 )
-_BEGIN = "; ".join(["BEGIN ISOLATION LEVEL READ COMMITTED", *(f"SET LOCAL {each}" for each in _PLANNER)])
+# A process that is frozen or cut off in a transaction would hold its locks for as long.
+_OF_TRANSACTIONS = (*_PLANNER, "idle_in_transaction_session_timeout = '10s'")
+_BEGIN = "; ".join(
+    ["BEGIN ISOLATION LEVEL READ COMMITTED", *(f"SET LOCAL {each}" for each in _OF_TRANSACTIONS)]
+)
 # SQLSTATE classes: connection, read-only standby, rollback, resources, locks, shutdown, system.
 _PASSING = ("08", "25", "40", "53", "55", "57", "58")
 # Login, unknown database, privilege, and a setting that is unknown, has a wrong value or cannot be set.
@@ -52,6 +58,7 @@ class Database:
         self.identity: str | None = None
         self._pooled = address.pooled
         self._pool: asyncpg.Pool | None = None
+        self._direct: weakref.WeakSet[Any] = weakref.WeakSet()
 
     @property
     def shown(self) -> str:
@@ -64,7 +71,7 @@ class Database:
             connect=self._connect,
             reset=_keep_session,
         )
-        async with self._connection() as connection, self._transaction(connection):
+        async with self._connection() as connection, _transaction(connection):
             identity = await schema.migrate(connection, self._address.schema)
         self.identity = identity
         return identity
@@ -85,16 +92,13 @@ class Database:
         """Call `work` with a function like `fetch`, whose statements make one transaction."""
 
         async def attempt() -> T:
-            async with self._transaction(connection):
+            async with _transaction(connection):
                 return await work(
                     lambda name, *arguments: connection.fetch(self.statements[name], *arguments)
                 )
 
         async with self._connection() as connection:
             return await _despite_deadlocks(attempt)
-
-    def _transaction(self, connection: Any) -> contextlib.AbstractAsyncContextManager[object]:
-        return _with_own_settings(connection) if self._pooled else connection.transaction()
 
     async def _connect(self, *_: object, **defaults: Any) -> Any:
         address, pooled = self._address, self._pooled
@@ -111,9 +115,10 @@ class Database:
             return connection
         with contextlib.ExitStack() as unless_direct:
             unless_direct.callback(connection.terminate)
-            if pooled is False or await _is_direct(connection):
-                await connection.execute(_SET_SESSION)
+            if pooled is False or await _is_direct(connection, address.connect_timeout):
+                await connection.execute(_SET_SESSION, timeout=address.connect_timeout)
                 unless_direct.pop_all()
+                self._direct.add(connection)
                 return connection
         self._pooled = True
         return await self._connect(**defaults)
@@ -131,10 +136,25 @@ class Database:
                 raise
             except asyncpg.ConnectionDoesNotExistError:
                 raise ConnectionError(_HUNG_UP) from None
+            # Behind a pooler, nobody can say which of the server's processes has the statement.
+            watch = None if self._pooled else silence.Watch(self._address.dsn, connection, self._drop_all)
             try:
                 yield connection
+            except (asyncpg.ConnectionDoesNotExistError, asyncpg.InterfaceError):
+                if watch and watch.found_silent:
+                    raise ConnectionError("the connection has gone silent") from None
+                raise
             finally:
-                await pool.release(connection)
+                if watch:
+                    watch.end()
+                # It waits for a statement that was cut short to be cancelled, or else closes the connection.
+                with contextlib.suppress(OSError, asyncpg.PostgresError, asyncpg.InterfaceError):
+                    await pool.release(connection, timeout=_RELEASE_SECONDS)
+
+    def _drop_all(self) -> None:
+        """What has silenced one connection has most likely silenced the others."""
+        for connection in list(self._direct):
+            connection.terminate()
 
     @contextlib.contextmanager
     def _translated(self) -> Iterator[None]:
@@ -179,14 +199,14 @@ def _is_refusal(error: Exception) -> bool:
     return isinstance(error, ValueError | PermissionError) or bool(_REFUSED.search(str(error)))
 
 
-async def _is_direct(connection: Any) -> bool:
+async def _is_direct(connection: Any, timeout: float) -> bool:
     """A pooler makes up the process id that it gives a client. The question leaves nothing prepared."""
-    found = await connection.execute(f"SELECT WHERE pg_backend_pid() = {connection.get_server_pid()}")
-    return bool(found == "SELECT 1")
+    question = f"SELECT WHERE pg_backend_pid() = {connection.get_server_pid()}"
+    return bool(await connection.execute(question, timeout=timeout) == "SELECT 1")
 
 
 @contextlib.asynccontextmanager
-async def _with_own_settings(connection: Any) -> AsyncIterator[None]:
+async def _transaction(connection: Any) -> AsyncIterator[None]:
     """A transaction that begins and takes its settings in one trip."""
     try:
         await connection.execute(_BEGIN)
@@ -198,5 +218,5 @@ async def _with_own_settings(connection: Any) -> AsyncIterator[None]:
         raise
     except BaseException:
         with contextlib.suppress(asyncpg.InterfaceError):
-            connection.terminate()  # Nobody knows how far it came, and the pooler rolls it back.
+            connection.terminate()  # Nobody knows how far it came, and the other end rolls it back.
         raise
