@@ -1,5 +1,8 @@
 """Subprocesses, in one history and with a new one after each turn."""
 
+import asyncio
+import contextlib
+
 import pytest
 
 import durabbit
@@ -192,3 +195,25 @@ async def test_a_fork_that_forks_for_ever_is_stopped(kit):
     async with replayed_environment(kit.app) as env:
         snapshot = await rests(await env.start(machine, []))
     assert f"can have {passes.MAX_SUBPROCESSES} subprocesses at once" in snapshot.errors[0]
+
+
+async def test_a_cancelled_process_whose_action_completes_forks_nothing(kit):
+    @kit.app.activity
+    async def stubborn(data: list[str]) -> list[str]:
+        kit.ran.append("stubborn")
+        with contextlib.suppress(asyncio.CancelledError):
+            await asyncio.sleep(HOUR)
+        return ["stubborn"]
+
+    machine = kit.machine()
+    machine.state("a", initial=True, actions=[stubborn])
+    machine.state("b", final=True, actions=[kit.action("b")])
+    machine.transition("a", "b", fork=True)
+    async with replayed_environment(kit.app) as env:
+        process = await env.start(machine, [])
+        await kit.begins("stubborn")
+        await process.cancel()
+        with pytest.raises(durabbit.WorkflowCancelled):
+            await process.result()
+        assert await place(process) == ("a", "cancelled", ["stubborn"])
+    assert kit.ran == ["stubborn"]

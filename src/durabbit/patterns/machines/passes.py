@@ -181,6 +181,8 @@ class Pass:
         ]
         if not forks:
             return
+        if (task := asyncio.current_task()) and task.cancelling():  # An activity has held it off until now.
+            raise asyncio.CancelledError
         if len(self._image.branches) + len(forks) > MAX_SUBPROCESSES + 1:
             raise self._limit(f"a process can have {MAX_SUBPROCESSES} subprocesses at once", forks[0].target)
         self._process.record(Forked(self._branch.number, forks, automatic))
