@@ -1,0 +1,118 @@
+"""Runs that one release begins and leaves in every state, and that a later one carries to their ends."""
+
+from unittest import mock
+
+import pytest
+
+import durabbit
+from tests.formats import shop
+from tests.formats.shop import account, add, app, take
+from tests.support.waiting import becomes, eventually, reaches
+
+
+async def begin(**urls):
+    with mock.patch.object(shop, "holding", True):
+        async with app.worker(grace=0, **urls) as client:
+            await _close_some(client)
+            await _leave_some_open(client)
+    async with app.connect(**urls) as client:
+        await client.get("account").signal(add, 7, key="in the inbox")
+        await client.start(account.options(id="unentered").with_signal(add, 0), 9)
+
+
+async def _start(client, workflow, *args, **options):
+    return await client.start(workflow.options(**{"id": workflow.name} | options), *args)
+
+
+async def _close_some(client):
+    await becomes(await _start(client, shop.failing), "failed")
+    await becomes(await _start(client, account, id="timed-out", timeout=0.2), "timed_out")
+    for id in ("terminated", "reset"):
+        await reaches(run := await _start(client, account, 4, id=id), "run_entered")
+        await run.terminate("by hand")
+    await reaches(await run.reset(reason="by mistake"), "run_entered")
+    schedule = await client.schedule("hourly", shop.counter, every=3600)
+    assert await client.get(await schedule.trigger()).result() == 1
+
+
+async def _leave_some_open(client):
+    run = await _start(client, account, labels={"owner": "é"})
+    await run.signal(add, 100)
+    await run.signal("add", "not a number")
+    await reaches(run, "signal_set_aside")
+    assert await run.update(take, 5, key="once") == 90
+    for workflow in (shop.sleeper, shop.family, shop.patches):
+        await reaches(await _start(client, workflow), "timer_started")
+    await reaches(run := await _start(client, account, 3, id="paused"), "run_entered")
+    await run.pause()
+    await reaches(await _start(client, shop.retrier), "activity_attempt_failed")
+    await reaches(run := await _start(client, shop.batches), "activity_attempt_failed")
+    await reaches(run, "child_started")
+    await reaches(run := await _start(client, shop.scopes), "activity_scheduled", 3)
+    await run.cancel("changed my mind")
+    await reaches(run, "activity_scheduled", 4)
+    await _start(client, shop.counter, id="cron", cron="0 0 1 1 *")
+    await (await _start(client, shop.order, shop.Order(10))).command("submit")
+
+
+async def finish(client):
+    """More than a year has passed."""
+    get = client.get
+    assert await get("account").update(take, 5, key="once") == 90
+    await get("account").signal(add, 7, key="in the inbox")
+    assert await get("account").query(shop.total) == 97
+    assert (await get("account").describe()).labels == {"owner": "é"}
+    assert (await get("paused").describe()).status == "paused"
+    await get("paused").resume()
+    for id in ("account", "paused", "reset"):
+        await get(id).signal(add, 0)
+    results = {
+        "account": 97,
+        "paused": 3,
+        "reset": 4,
+        "unentered": 9,
+        "sleeper": "rested",
+        "retrier": 6,
+        "scopes": ["refunded"],
+        "family": [6, 97],
+        "patches": [True, False, True],
+        "batches": [[0, 2, 4], [0, 2, 4, 6, 8], [0, 2, 4, 6, 8, 10]],
+    }
+    assert {id: await get(id).result() for id in results} == results
+    for id, error, text in [
+        ("failing", durabbit.WorkflowFailed, "ConnectionError: not today"),
+        ("timed-out", durabbit.WorkflowTimedOut, "timed out"),
+        ("terminated", durabbit.WorkflowTerminated, "by hand"),
+        ("dismissed", durabbit.WorkflowCancelled, "was cancelled"),
+        ("orphan", durabbit.WorkflowCancelled, "its parent 'family' has ended"),
+    ]:
+        with pytest.raises(error, match=text):
+            await get(id).result()
+    await _finish_process(get("order", shop.order))
+    await _finish_series(client)
+    assert [info.id async for info in client.list() if info.closed_at is None] == []
+
+
+async def _finish_process(process):
+    async def is_packed():
+        return (await process.snapshot()).state == "packed"
+
+    await eventually(is_packed)
+    await process.command("ship", actor="ada")
+    assert await process.result() == shop.Order(12)
+
+
+async def _finish_series(client):
+    cron, schedule = client.get("cron"), client.get_schedule("hourly")
+
+    async def have_fired():
+        kinds = [event.kind for event in await cron.history(earlier=True)]
+        return "run_completed" in kinds and (await schedule.describe()).fired >= 2
+
+    await eventually(have_fired)
+    await schedule.pause()
+    ids = {firing.id for firing in (await schedule.describe()).recent if firing.id}
+    assert sorted([await client.get(id).result() for id in ids])[:2] == [1, 2]
+    await schedule.delete()
+    await cron.cancel()
+    await becomes(cron, "cancelled")
