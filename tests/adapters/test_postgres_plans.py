@@ -11,7 +11,8 @@ from durabbit.testing.contracts.rows import APP, FUTURE, HOME, HOUR, NEVER, PAST
 
 LATER = FUTURE + HOUR
 BATCH = 40
-FRAGMENTS = {"clock", "run", "due_by_post", "of_its_run", "is_cancelled", "is_paused", "is_ready", "task"}
+FRAGMENTS = {"stepping", "cancelling", "taking", "changes"}
+FRAGMENTS |= {"clock", "run", "due_by_post", "of_its_run", "is_cancelled", "is_paused", "is_ready", "task"}
 TABLES = ("runs", "events", "inbox", "keys", "tasks", "gates", "schedules", "workers")
 
 # Wide ids make indexes of hundreds of pages from few rows. The rows share the app, the routes and the

@@ -1,6 +1,8 @@
--- name: commit
 -- The steps of many runs, as one statement. A plan is made once, often while the tables are empty, and a join
 -- planned then can read a table whole, or once for each row. So no table is joined: `= ANY(...)` names its rows.
+-- Each part of a statement costs time even if it has no rows, so there are three, each with more parts.
+
+-- name: stepping
 WITH step AS (
     SELECT * FROM unnest(
         $1::text[], $2::int8[], $3::int8[], $4::bool[], $5::bool[], $6::int8[], $7::int8[], $8::text[],
@@ -61,35 +63,21 @@ WITH step AS (
         $28::text[], $29::bool[], $30::bool[], $31::bool[], $32::float8[], $33::text[]
     ) AS t(run_id, id, route, body, due, holder, cancelled, exposed, errand, expires, gate)
     WHERE run_id = ANY(ARRAY(SELECT run_id FROM won))
-), taken AS (
-    DELETE FROM durabbit.inbox WHERE ctid = ANY(ARRAY(
-        SELECT entry.ctid FROM fitting s, LATERAL (
-            SELECT ctid FROM durabbit.inbox WHERE run_id = s.run_id AND n > s.taken AND n <= s.taken_after OFFSET 0
-        ) entry
-        WHERE s.taken_after > s.taken AND s.run_id = ANY(ARRAY(SELECT run_id FROM won))
-    ))
-), put_back AS (
-    INSERT INTO durabbit.inbox
-    SELECT * FROM unnest($34::text[], $35::int8[], $36::bytea[]) AS p(run_id, n, body)
-    WHERE run_id = ANY(ARRAY(SELECT run_id FROM won))
-    ON CONFLICT (run_id, n) DO UPDATE SET body = excluded.body
-), answered AS (
-    INSERT INTO durabbit.keys (run_id, key, reply)
-    SELECT * FROM unnest($37::text[], $38::text[], $39::bytea[]) AS a(run_id, key, reply)
-    WHERE run_id = ANY(ARRAY(SELECT run_id FROM won))
-    ON CONFLICT (run_id, key) DO UPDATE SET reply = excluded.reply
-), doomed AS (
+)
+
+-- name: cancelling
+doomed AS (
     SELECT t.id, t.run_id, t.holder, won.closes AND t.holder IS NULL AS drops
     FROM won, LATERAL (
         SELECT id, run_id, holder FROM durabbit.tasks
         WHERE id = ANY(ARRAY(
-            SELECT id FROM unnest($40::text[], $41::text[]) AS c(run_id, id) WHERE c.run_id = won.run_id
+            SELECT id FROM unnest($34::text[], $35::text[]) AS c(run_id, id) WHERE c.run_id = won.run_id
             UNION ALL
             SELECT id FROM durabbit.tasks WHERE won.closes AND run_id = won.run_id AND id <> ALL($18)
         )) AND NOT errand
         FOR UPDATE
     ) t
-    WHERE (won.closes OR won.run_id = ANY($40)) AND t.id <> ALL($18)
+    WHERE (won.closes OR won.run_id = ANY($34)) AND t.id <> ALL($18)
 ), dropped AS (
     DELETE FROM durabbit.tasks WHERE id = ANY(ARRAY(SELECT id FROM doomed WHERE drops))
 ), cancelled AS (
@@ -100,6 +88,40 @@ WITH step AS (
         due = CASE WHEN t.holder IS NULL THEN {clock} ELSE t.due END
     WHERE id = ANY(ARRAY(SELECT id FROM doomed WHERE NOT drops))
 )
+
+-- name: taking
+taken AS (
+    DELETE FROM durabbit.inbox WHERE ctid = ANY(ARRAY(
+        SELECT entry.ctid FROM fitting s, LATERAL (
+            SELECT ctid FROM durabbit.inbox WHERE run_id = s.run_id AND n > s.taken AND n <= s.taken_after OFFSET 0
+        ) entry
+        WHERE s.taken_after > s.taken AND s.run_id = ANY(ARRAY(SELECT run_id FROM won))
+    ))
+), put_back AS (
+    INSERT INTO durabbit.inbox
+    SELECT * FROM unnest($36::text[], $37::int8[], $38::bytea[]) AS p(run_id, n, body)
+    WHERE run_id = ANY(ARRAY(SELECT run_id FROM won))
+    ON CONFLICT (run_id, n) DO UPDATE SET body = excluded.body
+), answered AS (
+    INSERT INTO durabbit.keys (run_id, key, reply)
+    SELECT * FROM unnest($39::text[], $40::text[], $41::bytea[]) AS a(run_id, key, reply)
+    WHERE run_id = ANY(ARRAY(SELECT run_id FROM won))
+    ON CONFLICT (run_id, key) DO UPDATE SET reply = excluded.reply
+)
+
+-- name: changes
 SELECT run_id, more, CASE WHEN closes THEN watchers END, NULL AS task, NULL AS holder FROM won
 UNION ALL
-SELECT run_id, NULL, NULL, id, holder FROM doomed WHERE NOT drops;
+SELECT run_id, NULL, NULL, id, holder FROM doomed WHERE NOT drops
+
+-- name: commit_plain
+{stepping}
+SELECT run_id, more, NULL, NULL, NULL FROM won;
+
+-- name: commit_cancelling
+{stepping}, {cancelling}
+{changes};
+
+-- name: commit
+{stepping}, {cancelling}, {taking}
+{changes};

@@ -35,7 +35,10 @@ _REFUSED = ("full", "closed")
 
 
 def _columns(width: int, rows: Sequence[tuple[Any, ...]]) -> list[tuple[Any, ...]]:
-    return list(zip(*rows, strict=True)) if rows else [()] * width
+    """A column of nulls is sent empty, since `unnest` fills it up and asyncpg is slow to encode it."""
+    if not rows:
+        return [()] * width
+    return [() if column.count(None) == len(rows) else column for column in zip(*rows, strict=True)]
 
 
 class PostgresStore:
@@ -153,18 +156,25 @@ class PostgresStore:
         return {row[0] for row in await self._fetch("claim_runs", run_ids, holder, lease)}
 
     async def commit(self, steps: Sequence[Step]) -> list[Changed | None]:
-        rows = await self._fetch(
-            "commit",
+        statement = "commit_plain"
+        columns = [
             *_columns(16, [*map(_step_row, steps)]),
             *_columns(3, [(s.run_id, lease.task_id, lease.fence) for s in steps for lease in s.ended]),
             *_columns(3, [(s.run_id, *event) for s in steps for event in enumerate(s.events, s.seq)]),
             *_columns(11, [_task_row(s.run_id, task) for s in steps for task in s.new_tasks]),
-            *_columns(
-                3, [(s.run_id, *entry) for s in steps for entry in enumerate(s.put_back, s.taken_after + 1)]
-            ),
-            *_columns(3, [(s.run_id, *reply) for s in steps for reply in s.replies]),
-            *_columns(2, [(s.run_id, task_id) for s in steps for task_id in s.cancel_tasks]),
-        )
+        ]
+        uses_inbox = any(s.takes or s.put_back or s.replies for s in steps)
+        if uses_inbox or any(s.cancel_tasks or s.outcome is not None for s in steps):
+            statement = "commit_cancelling"
+            columns += _columns(2, [(s.run_id, task_id) for s in steps for task_id in s.cancel_tasks])
+        if uses_inbox:
+            statement = "commit"
+            put_back = [
+                (s.run_id, *entry) for s in steps for entry in enumerate(s.put_back, s.taken_after + 1)
+            ]
+            columns += _columns(3, put_back)
+            columns += _columns(3, [(s.run_id, *reply) for s in steps for reply in s.replies])
+        rows = await self._fetch(statement, *columns)
         won = {
             run_id: Changed(more, [], watchers or []) for run_id, more, watchers, task, _ in rows if not task
         }
