@@ -143,5 +143,5 @@ async def test_messages_that_are_garbled_or_from_another_store_are_dead_lettered
                 await exchange.publish(aio_pika.Message(body), key)
         await eventually(lambda: all(dead.count(body) == 2 for body in bodies))
         assert await client.run(job, "x", []) == ["x"]
-    assert "cannot be decoded" in caplog.text
+    assert "cannot be read" in caplog.text
     assert "its sender uses another store ('another-store')" in caplog.text

@@ -9,6 +9,7 @@ import msgspec
 from msgspec import Raw, Struct
 
 from durabbit.errors import ConfigurationError
+from durabbit.history import stored
 from durabbit.history.events import NULL, Carrier
 from durabbit.history.failures import Failure
 
@@ -94,12 +95,7 @@ def pack(store: str, hints: list[Hint]) -> bytes:
 
 
 def unpack(store: str, body: bytes) -> list[Hint]:
-    try:
-        envelope = _decode(body)
-    except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
-        raise ConfigurationError(
-            f"it cannot be decoded ({error}). If a newer durabbit sent it, upgrade this process"
-        ) from None
+    envelope = stored.read(_decode, body, "it")
     if envelope.version > VERSION:
         raise ConfigurationError(
             f"it has version {envelope.version}, and this durabbit reads up to {VERSION}. "
