@@ -4,6 +4,8 @@ from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 from typing import Any, Self
 
+_COMPARED_CHARACTERS = 1000
+
 
 class Error(Exception):
     """The base of every durabbit error."""
@@ -190,6 +192,6 @@ class HeartbeatTimeout(Error, TimeoutError):
 def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence to end an error about an unknown name."""
     by_folded = {each.casefold(): each for each in sorted(known) if not each.startswith("durabbit.")}
-    if close := get_close_matches(name.strip().casefold(), by_folded, n=1):
+    if close := get_close_matches(name.strip()[:_COMPARED_CHARACTERS].casefold(), by_folded, n=1):
         return f"Did you mean {by_folded[close[0]]!r}?"
     return f"Known names: {', '.join(list(by_folded.values())[:20]) or 'none'}."

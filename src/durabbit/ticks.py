@@ -10,7 +10,7 @@ from cronsim import CronSim, CronSimError
 from msgspec import Struct
 
 from durabbit.errors import ConfigurationError, InvalidSchedule, suggest
-from durabbit.values import duration_text, read_duration, seconds
+from durabbit.values import duration_text, quoted, read_duration, seconds
 
 MIN_INTERVAL = 0.1
 _MAX_CHARACTERS = 500
@@ -141,7 +141,7 @@ def _zone_name(value: object) -> str:
     name = "UTC" if value is UTC else str(value).strip().replace(" ", "_")
     if known := "UTC" if name.upper() == "UTC" else _zone_names().get(name.casefold()):
         return known
-    raise InvalidSchedule(f"timezone {value!r} is unknown. {suggest(name, _zone_names().values())}")
+    raise InvalidSchedule(f"timezone {quoted(value)} is unknown. {suggest(name, _zone_names().values())}")
 
 
 @cache

@@ -2,6 +2,7 @@
 
 import math
 import re
+import reprlib
 from datetime import timedelta
 from enum import IntEnum, StrEnum
 from typing import Literal, TypeAlias, TypeVar
@@ -30,6 +31,11 @@ _UNITS = {
 _NUMBER = r"\d+(?:\.\d*)?|\.\d+"
 _PART = re.compile(rf"({_NUMBER})\s*({'|'.join(_UNITS)})(?![a-z])\s*")
 _MAX_DURATION_CHARACTERS = 100
+
+_brief = reprlib.Repr()
+_brief.maxstring = _brief.maxother = 200
+quoted = _brief.repr
+"""For an error about a value that may be of any size."""
 
 
 class Status(StrEnum):
@@ -124,7 +130,7 @@ def choice(kind: type[ChoiceT], value: object, what: str) -> ChoiceT:
         return kind(re.sub(r"[ -]", "_", str(value).strip().lower()))
     except ValueError:
         allowed = ", ".join(repr(each.value) for each in kind)
-        raise ConfigurationError(f"{what} must be one of {allowed}, not {value!r}") from None
+        raise ConfigurationError(f"{what} must be one of {allowed}, not {quoted(value)}") from None
 
 
 def seconds(value: object, what: str, *, zero: bool = False) -> float:
@@ -144,7 +150,7 @@ def read_duration(typed: str) -> float:
     if re.fullmatch(_NUMBER, clean):
         return float(clean)
     if not 0 < len(clean) <= _MAX_DURATION_CHARACTERS or _PART.sub("", clean):
-        raise ConfigurationError(f"{typed!r} is not a duration. Write it like 30, 30s, 500ms or 1h30m.")
+        raise ConfigurationError(f"{quoted(typed)} is not a duration. Write it like 30, 30s, 500ms or 1h30m.")
     return sum(float(amount) * _UNITS[unit] for amount, unit in _PART.findall(clean))
 
 
@@ -172,7 +178,7 @@ def broker_name(value: object, what: str) -> str:
     """A name that becomes part of a queue's name."""
     if not isinstance(value, str) or not _BROKER_SAFE.fullmatch(value.strip()):
         raise ConfigurationError(
-            f"{what} must be 1 to 100 ASCII letters, digits and the marks _ . : - but is {value!r}"
+            f"{what} must be 1 to 100 ASCII letters, digits and the marks _ . : - but is {quoted(value)}"
         )
     return value.strip()
 

@@ -87,8 +87,11 @@ class Codec(Generic[T]):
             self._to_plain = partial(adapter.dump_python, warnings=False, **_MODEL_FORM)
             self._by_pydantic = True
 
-    def encode(self, value: object) -> Raw:
-        """A `Raw` is taken as JSON that is already encoded, and only checked."""
+    def encode(self, value: object, refused_above: float = math.inf) -> Raw:
+        """A `Raw` is taken as JSON that is already encoded, and only checked.
+
+        What the caller will refuse for its size is spared the checks, which take longer than the encoding.
+        """
         try:
             if type(value) is self._scalar:
                 return Raw(msgspec.json.encode(value))
@@ -97,6 +100,8 @@ class Codec(Generic[T]):
             else:
                 plain = self._to_plain(value)
                 raw = Raw(msgspec.json.encode(plain))
+            if len(raw) > refused_above:
+                return raw
             text = bytes(raw)
             if b"null" in text or text.count(b"[") + text.count(b"{") > MAX_NESTING:
                 _check_shape(plain)
@@ -117,7 +122,7 @@ class Codec(Generic[T]):
         return raw
 
     def encode_within(self, value: object, limit: int) -> Raw:
-        raw = self.encode(value)
+        raw = self.encode(value, limit)
         if len(raw) > limit:
             raise PayloadTooLarge(self.what, len(raw), limit)
         return raw
@@ -201,8 +206,8 @@ class Signature:
         self, args: Sequence[object], kwargs: Mapping[str, object], limit: int
     ) -> tuple[list[Raw], dict[str, Raw]]:
         codecs = self._bind(args, kwargs)
-        raw_args = [codec.encode(value) for codec, value in zip(codecs, args, strict=False)]
-        raw_kwargs = {name: self._codec_for(name).encode(value) for name, value in kwargs.items()}
+        raw_args = [codec.encode(value, limit) for codec, value in zip(codecs, args, strict=False)]
+        raw_kwargs = {name: self._codec_for(name).encode(value, limit) for name, value in kwargs.items()}
         size = sum(map(len, raw_args)) + sum(map(len, raw_kwargs.values()))
         if size > limit:
             raise PayloadTooLarge(f"the call of {self._owner}", size, limit)
