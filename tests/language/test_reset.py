@@ -5,7 +5,7 @@ import pytest
 
 import durabbit
 from durabbit.testing import environment
-from tests.support.waiting import becomes, kinds, reaches
+from tests.support.waiting import becomes, eventually, kinds, reaches
 
 HOUR = 3600
 
@@ -248,3 +248,32 @@ async def test_a_reset_run_has_its_whole_timeout_again_and_draws_new_ids(timeles
         assert env.now - began == timedelta(hours=1)
         new = await run.query("ids")
         assert [before == after for before, after in zip(old, new, strict=True)] == [True, True, False]
+
+
+async def test_a_result_that_the_run_never_saw_keeps_its_call(embedded):
+    app, finish, ran = embedded.app(), asyncio.Event(), []
+
+    @app.activity
+    async def pay(reference: str) -> str:
+        ran.append(reference)
+        await finish.wait()
+        return reference
+
+    @app.workflow
+    async def job() -> list[str]:
+        reference = str(durabbit.uuid())
+        paid = await pay(reference)
+        await number.receive()
+        return [reference, paid]
+
+    async with app.worker() as client:
+        run = await client.start(job)
+        await eventually(lambda: ran)
+        await run.pause()
+        finish.set()
+        await reaches(run, "activity_completed")
+        await run.terminate()
+        await run.reset()
+        await run.signal(number, 1)
+        assert await run.result() == ran * 2
+        assert (await kinds(run)).count("activity_completed") == len(ran) == 1

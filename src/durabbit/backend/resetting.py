@@ -90,6 +90,10 @@ def _split(events: Sequence[ev.Event], point: int) -> tuple[list[ev.Event], list
     """The events to keep, and those to feed again: inputs whose commands are dropped, and later messages."""
     fed = [index for index, event in enumerate(events) if isinstance(event, ev.Input) and event.seen]
     cut = max((index for index in fed if index <= point), default=1)
+    made = {event.number for event in events[cut:point] if isinstance(event, ev.Call)}
+    if any(isinstance(event, ev.Reply) and event.number in made for event in events[cut:point]):
+        # The run was closed before it saw these. They answer the calls as they were made, so those must stay.
+        cut = next(index for index in range(cut + 1, point) if isinstance(events[index], ev.Input))
     # A timer is not among them, since it is overdue and fires by itself.
     again = [
         event
