@@ -2,9 +2,15 @@
 
 import asyncio
 import collections
+import os
 
 import durabbit
 from tests.support.waiting import eventually, kinds
+
+
+def sized(quick, *, full):
+    """`make chaos` runs these tests again, with times as long as they are in production."""
+    return full if os.environ.get("DURABBIT_TEST_FULL_SIZE") else quick
 
 
 class Shop:

@@ -1,5 +1,7 @@
 """The store knows what is owed, whatever becomes of the broker's messages."""
 
+import asyncio
+
 import aio_pika
 import pytest
 
@@ -76,3 +78,31 @@ async def test_a_worker_outlives_the_deletion_of_its_queues_and_exchange(shop, n
         await servers.delete_queues(name, ("default", "payments"))
         await run.signal(shop.approval)
         await shop.ships_once(run)
+
+
+@pytest.mark.parametrize("error", [Exception(), asyncio.CancelledError()], ids=repr)
+async def test_what_aiormq_raises_when_its_connection_closes_stops_no_worker(
+    shop, monkeypatch, caplog, error
+):
+    """The close must fall between a frame's being queued and its being written, so here it is staged."""
+    struck = []
+
+    def closing_after(method):
+        async def call(*args, **kwargs):
+            await method(*args, **kwargs)
+            struck.append(method.__name__)
+            raise error
+
+        return call
+
+    async with shop.worker(concurrency=1), shop.app.connect() as client:
+        for owner, method in ((aio_pika.IncomingMessage, "ack"), (aio_pika.Exchange, "publish")):
+            with monkeypatch.context() as patches:
+                patches.setattr(owner, method, closing_after(getattr(owner, method)))
+                shop.may_charge.clear()
+                runs = [await shop.order(client, f"{method}-{number}") for number in range(3)]
+                await eventually(lambda method=method: method in struck)
+                shop.may_charge.set()
+                for run in runs:
+                    await shop.ships_once(run)
+    assert set(warnings(caplog)) == {"waiting for the broker", "the broker is back"}

@@ -11,10 +11,10 @@ import trustme
 
 import durabbit
 from scripts.servers import PostgreSQL
-from tests.faults.shop import Shop, logs, warnings
+from tests.faults.shop import Shop, logs, sized, warnings
 from tests.support import servers
 from tests.support.proxy import Proxy, changed
-from tests.support.waiting import eventually, reaches
+from tests.support.waiting import eventually, kinds, reaches
 
 pytestmark = pytest.mark.xdist_group("private store")
 
@@ -79,6 +79,25 @@ async def test_a_restart_under_a_worker_repeats_no_step(shop, postgres, caplog, 
         await shop.ships_once(charging)
         assert await sleeping.result() == "sleeping"
     assert set(warnings(caplog)) == {"waiting for the store", "the store is back"}
+
+
+async def test_an_outage_that_outlasts_the_lease_records_each_step_once(shop, postgres, caplog):
+    lease = sized(2, full=30)
+    async with shop.app.worker(lease=lease) as client:
+        await reaches(sleeping := await shop.order(client, "sleeping", pause=lease), "timer_started")
+        shop.may_charge.clear()
+        charging = await shop.order(client, "charging")
+        await shop.is_charging("charging")
+        await asyncio.to_thread(postgres.stop)
+        shop.may_charge.set()
+        await asyncio.sleep(1.5 * lease)
+        await asyncio.to_thread(postgres.start)
+        for run in (charging, sleeping):
+            assert await run.result() == run.id
+            assert (await kinds(run)).count("activity_completed") == 2
+        assert (await kinds(sleeping)).count("timer_fired") == 1
+    assert {"waiting for the store", "the store is back"} <= set(warnings(caplog))
+    assert len(caplog.messages) <= 8
 
 
 async def test_a_commit_whose_answer_is_lost_is_recorded_once(shop, postgres):

@@ -1,0 +1,119 @@
+"""The faults. Each takes the trial, does its harm, and returns once the harm is over."""
+
+import asyncio
+import shutil
+import signal
+
+from tests.chaos.worker import LEASE
+from tests.proof.ledger import Disturbed
+
+_RECONNECT_SECONDS = 1.5
+"""A process that finds the store away asks again after a pause of up to a second."""
+_STALL_SECONDS = 10.0
+"""Within which a process must have given up a silent connection to the store."""
+
+
+def _a_while(trial):
+    return asyncio.sleep(trial.random.uniform(0.1, 1.5) * LEASE)
+
+
+def _cut_off(trial, victim, since, aftermath=_RECONNECT_SECONDS):
+    trial.ledger.write(Disturbed(victim, trial.ledger.now() + aftermath, only_cut_off=True, at=since))
+
+
+async def worker_killed(trial):
+    worker = trial.random.choice(trial.workers)
+    trial.ledger.write(Disturbed(worker.name))
+    await worker.kill()
+    await worker.start()
+
+
+async def worker_stopped(trial):
+    worker = trial.random.choice(trial.workers)
+    await worker.stop()
+    trial.ledger.write(Disturbed(worker.name))
+    await worker.start()
+
+
+async def worker_frozen(trial):
+    worker, since = trial.random.choice(trial.workers), trial.ledger.now()
+    worker.process.send_signal(signal.SIGSTOP)
+    await _a_while(trial)
+    worker.process.send_signal(signal.SIGCONT)
+    trial.ledger.write(Disturbed(worker.name, trial.ledger.now(), at=since))
+
+
+async def broker_killed(trial):
+    await asyncio.to_thread(trial.broker.kill)
+    await asyncio.to_thread(trial.broker.start)
+
+
+async def broker_wiped(trial):
+    await asyncio.to_thread(trial.broker.kill)
+    shutil.rmtree(trial.broker.directory / "data")
+    await asyncio.to_thread(trial.broker.start)
+
+
+async def store_killed(trial):
+    since = trial.ledger.now()
+    await asyncio.to_thread(trial.store.kill)
+    await asyncio.to_thread(trial.store.start)
+    _cut_off(trial, None, since)
+
+
+def _any_way(trial):
+    """A worker's or the client's, and whose it is."""
+    return trial.random.choice([(trial.way, "client"), *((each.way, each.name) for each in trial.workers)])
+
+
+async def store_connections_cut(trial):
+    (way, victim), since = _any_way(trial), trial.ledger.now()
+    await way.proxies["store"].cut()
+    await _a_while(trial)
+    way.proxies["store"].restore()
+    _cut_off(trial, victim, since)
+
+
+async def broker_connections_cut(trial):
+    way, _ = _any_way(trial)
+    await way.proxies["broker"].cut()
+    await _a_while(trial)
+    way.proxies["broker"].restore()
+
+
+async def store_connections_stalled(trial):
+    way, victim = _any_way(trial)
+    way.proxies["store"].stall()
+    _cut_off(trial, victim, trial.ledger.now(), _STALL_SECONDS)
+
+
+async def broker_connections_stalled(trial):
+    way, _ = _any_way(trial)
+    way.proxies["broker"].stall()
+
+
+async def queue_leader_killed(trial):
+    """The node comes back only after the others have chosen a leader."""
+    queue = f"durabbit.{trial.app.name}/default.{trial.random.choice(['runs', 'activities'])}"
+    leader = await asyncio.to_thread(trial.broker.leader_of, queue)
+    await asyncio.to_thread(leader.kill)
+    while await asyncio.to_thread(trial.broker.leader_of, queue) in (leader, None):
+        await asyncio.sleep(0.5)
+    await asyncio.to_thread(leader.start)
+
+
+async def store_failed_over(trial):
+    since = trial.ledger.now()
+    await asyncio.to_thread(trial.store.fail_over)
+    _cut_off(trial, None, since)
+
+
+OF_WORKERS = [worker_killed, worker_stopped, worker_frozen]
+OF_SERVERS = [broker_killed, broker_wiped, store_killed]
+OF_CONNECTIONS = [
+    store_connections_cut,
+    broker_connections_cut,
+    store_connections_stalled,
+    broker_connections_stalled,
+]
+ALL = [*OF_SERVERS, *OF_CONNECTIONS, *OF_WORKERS]

@@ -1,0 +1,118 @@
+"""Connections that say nothing more and never close, as after a failover or behind a forgetful firewall."""
+
+import asyncio
+
+import asyncpg
+import pytest
+from durabbit_adapters.amqp import transport
+from durabbit_adapters.postgres import PostgresStore, database, silence
+
+import durabbit
+from tests.faults.shop import logs, warnings
+from tests.support import servers
+from tests.support.proxy import Proxy
+from tests.support.waiting import eventually
+
+LONG = 20
+"""A third of the time that a statement may take, and far more than the limits below."""
+
+
+@pytest.fixture(autouse=True)
+def impatient(monkeypatch):
+    monkeypatch.setattr(silence, "_LOOK_SECONDS", 0.4)
+    monkeypatch.setattr(database, "_RELEASE_SECONDS", 0.4)
+    monkeypatch.setattr(transport, "_REBIND_SECONDS", 0.2)
+    monkeypatch.setattr(transport, "_ANSWER_SECONDS", 2)
+
+
+@pytest.fixture
+async def proxy(store_url):
+    async with Proxy(store_url) as proxy:
+        yield proxy
+
+
+@pytest.fixture
+async def store(proxy):
+    await (store := PostgresStore(proxy.url)).open()
+    yield store
+    await store.close()
+
+
+async def test_a_worker_gives_up_silent_connections_to_the_store(shop, proxy, caplog):
+    shop.may_charge.clear()
+    async with shop.worker(store=proxy.url), shop.app.connect() as client:
+        run = await shop.order(client, "a")
+        await shop.is_charging("a")
+        proxy.stall()
+        shop.may_charge.set()
+        await asyncio.wait_for(shop.ships_once(run), LONG)
+    assert set(warnings(caplog)) == {"waiting for the store", "the store is back"}
+
+
+async def test_one_silent_connection_condemns_the_idle_ones(store, proxy):
+    await asyncio.gather(*(store.now() for _ in range(4)))
+    proxy.stall()
+    with pytest.raises(durabbit.Unavailable, match="has gone silent"):
+        await asyncio.wait_for(store.now(), LONG)
+    assert all(await asyncio.gather(*(store.now() for _ in range(4))))
+
+
+async def test_a_server_that_answers_nobody_is_given_up(store, proxy):
+    proxy.hold_replies()
+    with pytest.raises(durabbit.Unavailable, match="has gone silent"):
+        await asyncio.wait_for(store.now(), LONG)
+
+
+async def test_a_call_on_a_silent_connection_can_be_cancelled(store, proxy, monkeypatch):
+    monkeypatch.setattr(silence, "_LOOK_SECONDS", 3600)
+    proxy.stall()
+    call = asyncio.create_task(asyncio.wait_for(store.now(), 0.1))
+    await asyncio.wait([call], timeout=LONG)
+    assert isinstance(call.exception(), TimeoutError)
+    assert await store.now()
+
+
+async def test_a_slow_statement_is_not_taken_for_a_silent_connection(store, proxy, store_url):
+    other = await asyncpg.connect(store_url)
+    async with other.transaction():
+        await other.execute("LOCK durabbit.runs")
+        call, before = asyncio.create_task(store.find("shop", "a")), proxy.attempts
+        await eventually(lambda: proxy.attempts > before + 2 or call.done())  # Each look is a connection.
+    await other.close()
+    assert await call is None
+
+
+async def test_the_server_ends_a_transaction_whose_process_has_frozen(store, store_url, monkeypatch):
+    async def freeze_with_a_lock(fetch):
+        await fetch("now")
+        await eventually(is_idle_in_a_transaction)
+        await eventually(lambda: is_idle_in_a_transaction(False), LONG)
+
+    async def is_idle_in_a_transaction(expected=True):
+        query = "SELECT FROM pg_stat_activity WHERE datname = current_database() AND state ~ 'idle in'"
+        return bool(await other.fetch(query)) == expected
+
+    monkeypatch.setattr(silence, "_LOOK_SECONDS", 3600)
+    monkeypatch.setattr(database, "_BEGIN", database._BEGIN.replace("'10s'", "'1s'"))
+    other = await asyncpg.connect(store_url)
+    with pytest.raises(durabbit.Unavailable):
+        await store._database.transact(freeze_with_a_lock)
+    await other.close()
+
+
+async def test_a_worker_gives_up_silent_connections_to_the_broker(shop, caplog):
+    """With one slot it stops and starts consuming all the time, and so waits for the broker's answers."""
+    shop.may_charge.clear()
+    async with (
+        Proxy(servers.broker_url()) as proxy,
+        shop.worker(broker=proxy.url, concurrency=1),
+        shop.app.connect() as client,
+    ):
+        runs = [await shop.order(client, id) for id in "abc"]
+        await eventually(lambda: shop.calls)
+        proxy.stall()
+        shop.may_charge.set()
+        async with asyncio.timeout(LONG):
+            await logs(caplog, "the broker is back")
+            for run in runs:
+                await shop.ships_once(run)
