@@ -1,6 +1,6 @@
 """Every exception that durabbit raises."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from difflib import get_close_matches
 from typing import Any, Self
 
@@ -136,6 +136,14 @@ class BatchFailed(ExceptionGroup[Exception], Error):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.name, self.failures, self.results)
+
+    def derive(self, parts: Sequence[Any], /) -> Any:
+        """What `except*` makes of a part of the failures."""
+        kept = {id(part) for part in parts}
+        failures = {index: error for index, error in self.failures.items() if id(error) in kept}
+        if len(failures) != len(parts):  # A nested group has been split.
+            return ExceptionGroup(self.message, parts)
+        return type(self)(self.name, failures, self.results)
 
 
 class HandlerFailed(RemoteError):

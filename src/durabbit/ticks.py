@@ -16,6 +16,7 @@ MIN_INTERVAL = 0.1
 _MAX_CHARACTERS = 500
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _FIELDS = ("minute", "hour", "day-of-month", "month", "day-of-week")
+_SPANS = (60, 24, 31, 12, 7)
 _NICKNAMES = {
     "@yearly": "0 0 1 1 *",
     "@annually": "0 0 1 1 *",
@@ -124,6 +125,11 @@ def _fields(text: str, typed: str) -> list[str]:
             CronSim(" ".join(field if each == index else "*" for each in range(len(_FIELDS))), _EPOCH)
         except (CronSimError, TypeError):
             raise InvalidSchedule(f"cron {typed!r} has a wrong {name} field: {field!r}") from None
+        if any(int(step) > _SPANS[index] for step in re.findall(r"/(\d+)", field)):
+            raise InvalidSchedule(
+                f"cron {typed!r} has a step beyond the range of its {name} field. "
+                "For a plain interval, write '@every 90m'."
+            )
     return fields
 
 
@@ -141,7 +147,8 @@ def _zone_name(value: object) -> str:
     name = "UTC" if value is UTC else str(value).strip().replace(" ", "_")
     if known := "UTC" if name.upper() == "UTC" else _zone_names().get(name.casefold()):
         return known
-    raise InvalidSchedule(f"timezone {quoted(value)} is unknown. {suggest(name, _zone_names().values())}")
+    hint = suggest(name, _zone_names().values()) if "/" in name else "Give a name like 'Europe/Berlin'."
+    raise InvalidSchedule(f"timezone {quoted(value)} is unknown. {hint}")
 
 
 @cache

@@ -46,7 +46,7 @@ async def test_the_json_of_describe_keeps_its_keys(cli, idle):
     assert described["status"] == "running"
     assert described.keys() >= {
         *("id", "run_id", "workflow", "queue", "status", "labels", "started_at", "closed_at"),
-        *("cancel_requested", "reason", "error", "activities", "notes"),
+        *("cancel_requested", "reason", "error", "activities", "notes", "cron", "not_before"),
     }
 
 

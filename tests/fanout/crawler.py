@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import signal
 
 import tenacity
 
@@ -51,3 +52,18 @@ def most_at_once(ledger, pid=None):
             running += 1 if verb == "start" else -1
             most = max(most, running)
     return most
+
+
+@app.activity(retry=tenacity.Retrying(stop=tenacity.stop_after_attempt(2), wait=tenacity.wait_none()))
+async def kill_at_two(item: int, path: str) -> int:
+    Ledger(path).write(item)
+    if item == 2:
+        os.kill(os.getpid(), signal.SIGKILL)
+    return item
+
+
+@app.workflow
+async def poisoned_chunk(path: str, retries: bool) -> list[int | str]:
+    fn = kill_at_two if retries else kill_at_two.options(retry=None)
+    results = await durabbit.batch(fn, range(4), args=(path,), chunk=4, return_exceptions=True)
+    return [getattr(each, "error_type", each) for each in results]

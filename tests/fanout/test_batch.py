@@ -141,7 +141,7 @@ def test_a_failed_batch_is_an_exception_group_and_an_error():
     error = copy.copy(durabbit.BatchFailed("f", {3: KeyError(), 1: OSError()}, None))
     assert isinstance(error, durabbit.Error) and list(error.failures) == [1, 3]
     matched, rest = error.split(KeyError)
-    assert (len(matched.exceptions), len(rest.exceptions)) == (1, 1)
+    assert (list(matched.failures), list(rest.failures)) == ([3], [1])
 
 
 @pytest.mark.parametrize("shape", [{}, {"per_child": 2}], ids=str)
@@ -285,3 +285,19 @@ async def test_a_stopping_worker_keeps_the_items_of_a_chunk_that_have_ended(app,
     async with app.worker() as client:
         assert await client.get("walk").result() == [0, 1, 2, 3, 4]
     assert gauge.started == [0, 1, 2, 2, 3, 4]
+
+
+@every_shape
+async def test_items_that_were_read_before_their_source_broke_are_called(plain, gauge, shape):
+    @plain.activity
+    async def touch(item: int) -> None:
+        gauge.started.append(item)
+
+    @plain.workflow
+    async def sweep() -> None:
+        await durabbit.batch(touch, (n // (5 - n) * 0 + n for n in range(9)), **shape)
+
+    async with environment(plain) as env:
+        with pytest.raises(durabbit.WorkflowFailed, match="ZeroDivisionError"):
+            await env.run(sweep)
+    assert sorted(gauge.started) == [0, 1, 2, 3, 4]

@@ -104,3 +104,16 @@ async def test_diagnose_says_why_a_run_is_not_moving(app):
         await becomes(run := await client.start(stuck, "a typo"), "stalled")
         [finding] = await run.diagnose()
         assert finding.kind == "stalled" and "KeyError" in finding.message
+
+
+async def test_diagnose_looks_into_a_batchs_children(plain, touch):
+    @plain.workflow
+    async def stuck() -> None:
+        await durabbit.batch(touch.options(queue="gpu"), range(9), per_child=9)
+
+    async with environment(plain) as env:
+        run = await env.start(stuck)
+        await env.advance(0)
+        [finding] = await run.diagnose()
+        assert finding.kind == "no_worker" and finding.evidence["child"] in finding.message
+        assert (await env.get(finding.evidence["child"]).describe()).workflow == "durabbit.batch"

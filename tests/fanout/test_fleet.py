@@ -177,3 +177,36 @@ async def test_two_bursts_share_a_worker(plain):
     async with environment(plain) as env:
         await asyncio.gather(env.run(burst, "a"), env.run(burst, "b"))
     assert 15 <= order[:40].count("a") <= 25
+
+
+@pytest.mark.parametrize(
+    ("retries", "deaths", "ran", "results"),
+    [(True, 3, "01201232", [0, 1, "WorkerLost", 3]), (False, 1, "012", ["WorkerLost"] * 4)],
+)
+async def test_an_item_that_kills_its_worker(embedded, ledger, retries, deaths, ran, results):
+    async with embedded.app(crawler.app).connect() as client:
+        run = await client.start(crawler.poisoned_chunk, ledger.path, retries)
+        for _ in range(deaths):
+            assert await embedded.spawn(crawler, "--lease", "1").exit_status() == -9
+        embedded.spawn(crawler)
+        assert await run.result() == results
+    assert "".join(ledger.lines()) == ran
+
+
+async def test_a_chunk_takes_the_fleets_rate_an_item_at_a_time(plain):
+    starts = []
+
+    @plain.activity(rate=1)
+    async def call_partner(item: int) -> None:
+        starts.append((item, env.now.timestamp()))
+
+    @plain.workflow
+    async def call(items: list[int]) -> None:
+        await durabbit.batch(call_partner, items, chunk=1000)
+
+    async with environment(plain) as env:
+        began, long = env.now.timestamp(), await env.start(call, list(range(1000)))
+        await env.advance(2.5)
+        await env.run(call, [-1])
+        await long.cancel()
+    assert [at - began for _, at in starts[:5]] == [0, 1, 2, 3, 4][: len(starts)] and -1 in dict(starts[:5])

@@ -176,3 +176,21 @@ def test_a_wrong_cron_is_refused_at_the_call(plain):
         plain.workflow(cron="0 25 * * *")(asyncio.sleep)
     with pytest.raises(durabbit.ConfigurationError, match="takes no `cron`"):
         plain.machine("order").options(cron="@daily")
+
+
+async def test_a_late_run_gets_its_whole_timeout(plain, open_env):
+    @plain.workflow(cron="@hourly", timeout=60)
+    async def job() -> str:
+        await asyncio.sleep(30)
+        return minute_now()
+
+    async with open_env() as env:
+        run = await env.start(job)
+        info = await run.describe()
+        assert (info.cron, f"{info.not_before:%H:%M}") == ("0 * * * *", "01:00")
+        await run.pause()
+        await env.advance(4470)
+        await run.resume()
+        await env.advance(60)
+        history = await run.history(earlier=True)
+        assert [bytes(event.result) for event in history if event.kind == "run_completed"] == [b'"15:30"']

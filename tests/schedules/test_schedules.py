@@ -147,6 +147,7 @@ async def test_a_backfill_fires_each_tick_in_order_and_skips_none(open_env, job,
         await schedule.pause()
         hour = env.now.replace(second=0) - timedelta(hours=5)
         assert await schedule.backfill(hour + 10 * MINUTE, hour + 30 * MINUTE) == 3
+        assert (await schedule.describe()).waiting == 2
         assert await schedule.backfill(hour + MINUTE, hour + 2 * MINUTE) == 0
         await env.advance(600)
     assert log == ["10 starts 00:30", "20 starts 02:00", "30 starts 03:30"]
@@ -222,3 +223,28 @@ async def test_each_tick_starts_one_run_whichever_worker_dies(stack, ledger, mon
         runs = [client.get(run.id) async for run in client.list()]
         fired = sorted(await asyncio.gather(*(run.result() for run in runs)))
     assert fired == [fired[0] + n for n in range(info.fired)] and not info.skipped
+
+
+async def test_no_firing_is_lost_to_an_id_that_is_taken(open_env, job, log):
+    async with open_env() as env:
+        await env.start(job.options(id="eu-2027-01-04T00:01:00Z", delay=600))
+        for region in ("eu", "us"):
+            await env.schedule(region, job.options(id="report"), every=60)
+        await env.advance(60)
+        assert [info.recent[0].status async for info in env.schedules()] == ["completed"] * 2
+    assert ticks(log) == [1, 1]
+
+
+async def test_a_backfill_outranks_no_later_result_and_no_tick_stops_it(plain, open_env):
+    @plain.workflow
+    async def count() -> int:
+        await asyncio.sleep(40)
+        return durabbit.last_result(int) + 1 if durabbit.has_last_result() else 1
+
+    async with open_env() as env:
+        schedule = await env.schedule("s", count, every=60, overlap="terminate_previous")
+        next_year = env.now.replace(year=2028, second=0)
+        await schedule.backfill(next_year, next_year)
+        await env.advance(200)
+        assert {each.status for each in (await schedule.describe()).recent} == {"completed"}
+        assert await env.get("s-2027-01-04T00:03:00Z").result() == 4

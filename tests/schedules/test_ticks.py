@@ -61,6 +61,8 @@ def test_an_interval_counts_from_the_epoch():
         ("0 0 31 4 *", "never fires"),
         ("0 0 30 2 *", "never fires"),
         ("0 0 0 * * *", "has 6 fields"),
+        ("*/90 * * * *", "step beyond the range of its minute field"),
+        ("TZ=PST @daily", "Give a name like"),
         ("", "has 0 fields"),
         ("@dayly", "Did you mean '@daily'"),
         ("@every soon", "not a duration"),

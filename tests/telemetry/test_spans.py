@@ -217,7 +217,7 @@ async def test_each_continuation_and_firing_has_its_own_trace_linked_to_the_last
 
     async with environment(app) as env:
         if how == "schedule":
-            await env.schedule("s", job, every=60)
+            await env.schedule("endless", job, every=60)
         else:
             await (env.start(job, 99) if how == "continue" else env.start(job.options(cron="* * * * *")))
         await env.advance(6000)

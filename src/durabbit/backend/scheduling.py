@@ -40,7 +40,7 @@ async def change(backend: Backend, id: str, edit: Edit = lambda state, now: None
         await _clear_the_way(backend, id, state)
         starts: list[tuple[Firing, NewRun, Span]] = []
         while len(starts) < rules.STARTS_AT_ONCE and (firing := rules.next_to_start(state)):
-            starts.append((firing, *_new_run(backend, id, state, firing, now)))
+            starts.append((firing, *await _new_run(backend, id, state, firing, now)))
         if await _save(backend, id, stored.version, state, now, [new for _, new, _ in starts]):
             break
     for _, new, span in starts:
@@ -74,10 +74,13 @@ async def _clear_the_way(backend: Backend, id: str, state: State) -> None:
         await refresh(backend, state)
 
 
-def _new_run(backend: Backend, id: str, state: State, firing: Firing, now: datetime) -> tuple[NewRun, Span]:
+async def _new_run(
+    backend: Backend, id: str, state: State, firing: Firing, now: datetime
+) -> tuple[NewRun, Span]:
     spec, stamp = state.spec, firing.scheduled_at.isoformat().replace("+00:00", "Z")
-    by_hand = f"-{firing.cause}-{secrets.token_hex(3)}" if firing.cause in ("trigger", "backfill") else ""
-    firing.id, firing.run_id = f"{spec.id_prefix}-{stamp}{by_hand}", launching.new_run_id(now)
+    firing.id, firing.run_id = f"{id}-{stamp}", launching.new_run_id(now)
+    if firing.cause in ("trigger", "backfill") or await backend.store.find(backend.app, firing.id):
+        firing.id += f"-{firing.cause}-{secrets.token_hex(4)}"
     attributes = {names.ID: firing.id, names.SCHEDULE: id, names.WORKFLOW: spec.workflow}
     span = spans.begin(f"fire {id}", None, attributes, kind=SpanKind.PRODUCER, link=state.last_trace)
     started = launching.first_event(firing.id, firing.run_id, spec.workflow, spec.launch, now)

@@ -61,6 +61,7 @@ class Progress(Struct, omit_defaults=True):
     last_error: str | None = None
     items: list[ItemProgress] = []
     """For a chunk."""
+    stepwise: bool = False
 
 
 class Choice(Struct, omit_defaults=True):

@@ -123,6 +123,8 @@ def _facts(run: RunInfo) -> Iterator[tuple[str, str | None]]:
     yield "status", run.status
     yield "labels", _labels(run)
     yield "started", output.local_time(run.started_at)
+    yield "cron", run.cron
+    yield "waits until", output.local_time(run.not_before) if run.not_before else None
     yield "closed", output.local_time(run.closed_at) if run.closed_at else None
     yield "cancel", "requested" if run.cancel_requested else None
     yield "reason", run.reason

@@ -1,7 +1,7 @@
 """`durabbit schedule`."""
 
 from collections.abc import Iterator
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Annotated, Any, TypeAlias
 from zoneinfo import ZoneInfo
 
@@ -213,7 +213,10 @@ async def _report(schedule: Schedule, what_happened: str, as_json: bool) -> None
 
 
 def _plain(info: ScheduleInfo) -> dict[str, Any]:
-    return vars(info) | {"every": info.every.total_seconds() if info.every else None}
+    return {
+        name: value.total_seconds() if isinstance(value, timedelta) else value
+        for name, value in vars(info).items()
+    }
 
 
 def _facts(info: ScheduleInfo) -> Iterator[tuple[str, str]]:
@@ -222,7 +225,7 @@ def _facts(info: ScheduleInfo) -> Iterator[tuple[str, str]]:
     yield "when", _calendar(info)
     yield "time zone", info.timezone
     yield "overlap", info.overlap
-    yield "catch up", info.catch_up
+    yield "catch up", f"{info.catch_up}, within {duration_text(info.catch_up_window.total_seconds())}"
     yield "status", "paused" if info.paused else "active"
     yield "firings", f"{info.fired} fired, {info.skipped} skipped, {info.waiting} waiting"
     for id in info.running:

@@ -162,11 +162,11 @@ class Client:
             )
         return workflow
 
-    async def _launch_of(self, target: Target) -> tuple[str, ev.Launch, str | None]:
+    async def _launch_of(self, target: Target) -> tuple[str, ev.Launch]:
         bound = target if isinstance(target, BoundWorkflow) else (await self._resolve(target)).bind()
         workflow = bound.workflow
         launch = workflow._launch(bound.args, bound.kwargs, self._catalog.max_payload)
-        return workflow.name, launch, workflow._settings.id
+        return workflow.name, launch
 
     def _wish(
         self, workflow: Workflow[..., Any], args: Sequence[object], kwargs: Mapping[str, object]

@@ -43,6 +43,10 @@ class RunInfo:
     """Given by `describe`, and not by `list`."""
     notes: list[str] = field(default_factory=list)
     """What keeps it from moving. Given by `describe`, and not by `list`."""
+    cron: str | None = None
+    """Given by `describe`, and not by `list`."""
+    not_before: datetime | None = None
+    """When its delay or backoff ends, or its tick comes, if that is still ahead. Given by `describe`."""
 
 
 def summary(run: Run) -> RunInfo:
@@ -74,7 +78,15 @@ async def describe(backend: Backend, run: Run) -> RunInfo:
         return summary(run)
     tasks = await backend.store.tasks(run.run_id)
     notes = [*map(_no_worker, await unserved(backend, run, tasks)), *unreadable_tasks(tasks)]
-    return replace(summary(run), activities=pending_activities(tasks), notes=notes)
+    info = replace(summary(run), activities=pending_activities(tasks), notes=notes)
+    with contextlib.suppress(ConfigurationError):  # Then it is stalled, and says so.
+        for started in map(ev.decode, await backend.store.events(run.run_id, run.base, 1)):
+            if isinstance(started, ev.RunStarted):
+                ahead = started.not_before if (started.not_before or started.at) > backend.now() else None
+                info = replace(
+                    info, cron=str(started.cron.calendar) if started.cron else None, not_before=ahead
+                )
+    return info
 
 
 async def unserved(backend: Backend, run: Run, tasks: list[Task]) -> list[Route]:

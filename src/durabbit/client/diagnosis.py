@@ -1,5 +1,7 @@
 """Why a run is not moving, and what in its history will hurt."""
 
+from itertools import islice
+
 from durabbit.backend import steering
 from durabbit.backend.backend import Backend
 from durabbit.client import description
@@ -7,10 +9,12 @@ from durabbit.diagnostics import antipatterns, findings
 from durabbit.diagnostics.findings import Finding
 from durabbit.history import events as ev
 from durabbit.history.bursts import BurstDetector
+from durabbit.history.relatives import Relatives
 from durabbit.ports.store import Run
 from durabbit.values import Status
 
 _FAILURES_WORTH_TELLING = 2
+_CHILDREN_LOOKED_AT = 20
 
 
 async def diagnose(backend: Backend, run: Run) -> list[Finding]:
@@ -20,8 +24,18 @@ async def diagnose(backend: Backend, run: Run) -> list[Finding]:
         detector.observe(event)
     started = events[0]
     assert isinstance(started, ev.RunStarted)
-    holding_back = await obstacles(backend, run)
+    holding_back = [*await obstacles(backend, run), *await _obstacles_of_children(backend, run, events)]
     return [*holding_back, *antipatterns.of_history(started, detector.worst, len(events))]
+
+
+async def _obstacles_of_children(backend: Backend, run: Run, events: list[ev.Event]) -> list[Finding]:
+    relatives, found = Relatives(), []
+    for event in events if run.outcome is None else ():
+        relatives.observe(event)
+    for call in islice(relatives.children.values(), _CHILDREN_LOOKED_AT):
+        if child := await backend.store.find(backend.app, call.id):
+            found += [findings.in_child(each, call.id) for each in await obstacles(backend, child)]
+    return found
 
 
 async def obstacles(backend: Backend, run: Run) -> list[Finding]:

@@ -25,6 +25,7 @@ Target: TypeAlias = Workflow[..., Any] | BoundWorkflow | str
 
 _UPCOMING = 5
 _PAGE = 200
+_MAX_ID_BYTES = 900
 _INSTANT = timedelta(microseconds=1)
 _LONGEST_WINDOW = timedelta(days=3660).total_seconds()
 _YEARS = range(1970, 9000)
@@ -45,7 +46,7 @@ class FiringInfo:
     cause: str
     """"tick", "catch_up", "trigger" or "backfill"."""
     status: str
-    """"skipped", or its run's."""
+    """"skipped", its run's, or "deleted" if that went before its end was noted."""
     id: str | None
     """Its run's."""
 
@@ -59,6 +60,7 @@ class ScheduleInfo:
     timezone: str
     overlap: Overlap
     catch_up: CatchUp
+    catch_up_window: timedelta
     paused: bool
     next: list[datetime]
     recent: list[FiringInfo]
@@ -66,7 +68,7 @@ class ScheduleInfo:
     running: list[str]
     """The ids of its open runs."""
     waiting: int
-    """How many firings, or ranges of them, wait their turn."""
+    """How many firings wait their turn."""
     fired: int
     skipped: int
 
@@ -76,9 +78,9 @@ class Schedule:
         self,
         backend: Backend,
         id: str,
-        resolve: Callable[[Target], Awaitable[tuple[str, ev.Launch, str | None]]],
+        resolve: Callable[[Target], Awaitable[tuple[str, ev.Launch]]],
     ) -> None:
-        """`resolve` gives a workflow's name, launch and id."""
+        """`resolve` gives a workflow's name and launch."""
         self.id = id
         self._backend = backend
         self._resolve = resolve
@@ -121,9 +123,7 @@ class Schedule:
         start, end = _aware(start, "start"), _aware(end, "end")
         ticks: list[datetime] = []
         if end < start:
-            raise InvalidSchedule(
-                f"the backfill's end, {end.isoformat()}, is before its start, {start.isoformat()}"
-            )
+            raise InvalidSchedule("the backfill's end is before its start")
 
         def owe(state: State, now: datetime) -> None:
             calendar = state.spec.calendar
@@ -137,7 +137,7 @@ class Schedule:
                     f"schedule {self.id!r} has {rules.MAX_BUFFERED} firings waiting. Backfill later."
                 )
             if ticks:
-                state.owed.append(Owed(ticks[0], "backfill", calendar, ticks[-1]))
+                state.owed.append(Owed(ticks[0], "backfill", calendar, ticks[-1], len(ticks)))
 
         await scheduling.change(self._backend, self.id, owe)
         return len(ticks)
@@ -148,7 +148,9 @@ class Schedule:
         await self._backend.store.delete_schedule(self._backend.app, self.id)
 
     async def _declare(self, workflow: Target, options: ScheduleOptions) -> None:
-        blank = Spec(workflow="", launch=ev.Launch(), calendar=Calendar(), id_prefix="")
+        if len(self.id.encode()) > _MAX_ID_BYTES:  # Its runs' ids are longer.
+            raise InvalidSchedule(f"a schedule's id is longer than {_MAX_ID_BYTES} bytes")
+        blank = Spec(workflow="", launch=ev.Launch(), calendar=Calendar())
         spec, backend = _changed(blank, await self._target(workflow), {"cron": None} | options), self._backend
         now = ev.moment(await backend.store.now())
         while not await scheduling.create(
@@ -161,12 +163,12 @@ class Schedule:
                 continue
 
     async def _target(self, workflow: Target) -> dict[str, Any]:
-        name, launch, id = await self._resolve(workflow)
+        name, launch = await self._resolve(workflow)
         if launch.cron:
             raise InvalidSchedule(
                 f"workflow {name!r} has a cron of its own. Schedule it with .options(cron=None)."
             )
-        return {"workflow": name, "launch": launch, "id_prefix": (id or self.id)[:200]}
+        return {"workflow": name, "launch": launch}
 
 
 def _adopt(state: State, spec: Spec, now: datetime) -> None:
@@ -231,11 +233,12 @@ async def describe(backend: Backend, stored: StoredSchedule) -> ScheduleInfo:
         timezone=calendar.timezone,
         overlap=spec.overlap,
         catch_up=spec.catch_up,
+        catch_up_window=timedelta(seconds=spec.catch_up_window),
         paused=state.paused,
         next=[*itertools.islice(ticks, 0 if state.paused else _UPCOMING)],
         recent=[FiringInfo(each.scheduled_at, each.cause, each.status, each.id) for each in state.recent],
         running=[each.id for each in state.running if each.id],
-        waiting=len(state.owed),
+        waiting=sum(each.count for each in state.owed),
         fired=state.fired,
         skipped=state.skipped,
     )

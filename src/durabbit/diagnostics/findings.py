@@ -1,6 +1,6 @@
 """Each kind of finding: its words, its evidence and its mitigation."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import Any
 
@@ -92,3 +92,9 @@ def failing_activity(name: str, failures: int, last_error: str) -> Finding:
 
 def paused() -> Finding:
     return Finding(FindingKind.PAUSED, "The run is paused.", "Resume it, or cancel it.", {})
+
+
+def in_child(finding: Finding, id: str) -> Finding:
+    return replace(
+        finding, message=f"In its child {id!r}: {finding.message}", evidence=finding.evidence | {"child": id}
+    )

@@ -41,7 +41,8 @@ class Execution:
         self.length = 1
         self.ending: ev.Ending | None = None
         self._first_seen = max(started.at, started.not_before or started.at)
-        self._deadline = started.deadline
+        # A cron run that is late must still get its turn, so its timeout counts from its entry.
+        self._deadline = None if started.cron else started.deadline
 
     @property
     def entered(self) -> bool:
@@ -185,6 +186,8 @@ class Execution:
         self.bursts.observe(event)
         if isinstance(event, ev.Ending):
             self.ending = event
+        elif self.started.cron and isinstance(event, ev.RunEntered):
+            self._deadline = structs.replace(self.started, not_before=event.at).deadline
 
 
 def _identity(command: ev.Event) -> tuple[object, ...]:

@@ -26,6 +26,7 @@ STARTS_AT_ONCE = 100
 LONGEST_DELAY = timedelta(seconds=60)
 """A tick that a worker sees later than this counts as missed."""
 
+_LONG_AGO = ev.moment(0)
 _SWEEP_DELAY = timedelta(seconds=2)
 _REPLACING = (Overlap.CANCEL_PREVIOUS, Overlap.TERMINATE_PREVIOUS)
 
@@ -38,11 +39,12 @@ def note_outcomes(state: State, outcomes: Mapping[str, bytes | None]) -> None:
             continue
         outcome = ev.decode(stored) if stored else None
         ended[firing.run_id] = outcome.status if isinstance(outcome, ev.Outcome) else "deleted"
-        # A backfill of old ticks must not take the place of a later result.
-        if isinstance(outcome, ev.RunCompleted) and firing.scheduled_at >= (
-            state.last_success or firing.scheduled_at
-        ):
-            state.last_success, state.last_result = firing.scheduled_at, outcome.result
+        tick = firing.scheduled_at
+        # A backfill of old ticks must not replace a later result, nor one of future ticks outrank it.
+        if isinstance(outcome, ev.RunCompleted) and tick >= (state.last_success or tick):
+            state.last_result = outcome.result
+            is_ahead = firing.cause == "backfill" and tick > outcome.at
+            state.last_success = (state.last_success or _LONG_AGO) if is_ahead else tick
     state.running = [firing for firing in state.running if firing.run_id not in ended]
     for firing in state.recent:
         firing.status = ended.get(firing.run_id, firing.status)
@@ -60,7 +62,8 @@ def take_ticks(state: State, now: datetime, watching_since: datetime) -> None:
     oldest = max(cursor, now - timedelta(seconds=spec.catch_up_window))
     if oldest < on_time and (missed := calendar.last(oldest, on_time)):
         if spec.catch_up is CatchUp.ALL:
-            state.owed.append(Owed(calendar.next(oldest), "catch_up", calendar, missed))
+            count = sum(1 for _ in calendar.between(oldest, missed))
+            state.owed.append(Owed(calendar.next(oldest), "catch_up", calendar, missed, count))
         elif spec.catch_up is CatchUp.ONE:
             offer(state, Owed(missed, "catch_up"))
     for tick in calendar.between(on_time, now):
@@ -82,7 +85,8 @@ def offer(state: State, firing: Owed) -> None:
 def in_the_way(state: State) -> list[Firing]:
     """The runs to cancel or terminate."""
     upcoming = _upcoming(state)
-    return state.running if state.spec.overlap in _REPLACING and upcoming and not upcoming.until else []
+    replaces = state.spec.overlap in _REPLACING and upcoming and not upcoming.until
+    return [firing for firing in state.running if replaces and firing.cause != "backfill"]
 
 
 def next_to_start(state: State) -> Firing | None:
@@ -91,7 +95,7 @@ def next_to_start(state: State) -> Firing | None:
         return None
     firing = Firing(owed.at, owed.cause, Status.RUNNING)
     if owed.calendar and owed.until and (following := owed.calendar.next(owed.at)) <= owed.until:
-        owed.at = following
+        owed.at, owed.count = following, owed.count - 1
     else:
         state.owed.remove(owed)
     state.fired += 1

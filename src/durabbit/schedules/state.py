@@ -23,7 +23,6 @@ class Spec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     workflow: str
     launch: ev.Launch
     calendar: Calendar
-    id_prefix: str
     overlap: Overlap = Overlap.SKIP
     catch_up: CatchUp = CatchUp.ONE
     catch_up_window: float = 86400.0
@@ -36,6 +35,7 @@ class Owed(Struct, omit_defaults=True):
     cause: Cause = "tick"
     calendar: Calendar | None = None
     until: datetime | None = None
+    count: int = 1
 
 
 class Firing(Struct, omit_defaults=True):

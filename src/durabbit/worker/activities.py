@@ -60,11 +60,20 @@ class Activities:
         try:
             if call.chunk:
                 runner = ChunkRunner(claim, call, self._clock, try_once)
-                return await runner.run(starts=slot is not None and not (task.lost or expired))
+                return await runner.run(
+                    starts=slot is not None and not (claim.cancelled or expired),
+                    repeatable=partial(self._retries_a_loss, call),
+                )
             return await try_once(call.args, tickets.read_progress(task.progress).retry, task.id)
         finally:
             if slot:
                 slot.leave()
+
+    def _retries_a_loss(self, call: ev.ActivityScheduled) -> bool:
+        judge = Judge(
+            call, self._catalog.activities.get(call.name), ev.RetryState(), None, self._catalog.max_payload
+        )
+        return judge.retries_a_loss(self._clock.now())
 
     async def _try_once(
         self,

@@ -1,4 +1,8 @@
-"""Carries out a chunk: its items one at a time, each with its own attempts, and one record for them all."""
+"""Carries out a chunk: its items one at a time, each with its own attempts, and one record for them all.
+
+Its progress is stored when its claim ends. A *stepwise* chunk runs one item to a claim: with a `rate`,
+so that each takes its turn at the gate, and once its worker has died, so that only the culprit is charged.
+"""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -21,28 +25,30 @@ TryItem = Callable[[list[Raw], ev.RetryState, str], Awaitable[Verdict]]
 class ChunkRunner:
     def __init__(self, claim: Claim, call: ev.ActivityScheduled, clock: Clock, try_item: TryItem) -> None:
         assert call.chunk is not None
+        progress = tickets.read_progress(claim.task.progress)
         self._claim = claim
         self._call = call
         self._chunk = call.chunk
         self._clock = clock
         self._try_item = try_item
-        self._items = tickets.read_progress(claim.task.progress).items or [
-            ItemProgress() for _ in call.chunk.items
-        ]
-        self._rate = min(filter(None, (call.rate, call.chunk.rate)), default=None)
+        self._items = progress.items or [ItemProgress() for _ in call.chunk.items]
+        self._stepwise = progress.stepwise or call.rate is not None
         self._next_start: float | None = None
 
-    async def run(self, *, starts: bool) -> Verdict:
-        """Without `starts` no item runs, and each is only judged: its worker was lost, or its time is up."""
-        claim, retry = self._claim, None
-        waiting = [index for index, item in enumerate(self._items) if item.end is None]
+    async def run(self, *, starts: bool, repeatable: Callable[[], bool]) -> Verdict:
+        """Without `starts` no item runs, and each is only judged: it was cancelled, or its time is up."""
+        claim, items, retry = self._claim, self._items, None
+        if claim.task.lost and starts and not self._stepwise and repeatable():
+            return HandBack(items, stepwise=True)  # Nobody knows which item it was, so none is charged.
+        waiting = [index for index, item in enumerate(items) if item.end is None]
+        first = min(waiting, key=lambda index: items[index].retry_at)
         # The task was due when its first retry was, whatever this process's clock says.
-        due = max(self._clock.now(), min(self._items[index].retry_at for index in waiting))
-        for index in waiting:
-            item = self._items[index]
-            if starts and item.retry_at > due:
+        due = max(self._clock.now(), items[first].retry_at)
+        for index in [first] if starts and self._stepwise else waiting:
+            item = items[index]
+            if starts and item.retry_at > due and not claim.task.lost:
                 continue
-            if starts and not await self._keep_pace():
+            if starts and not claim.task.lost and not await self._keep_pace():
                 return HandBack(self._items)
             claim.heartbeat = item.heartbeat
             args = [self._chunk.items[index], *self._call.args]
@@ -68,18 +74,16 @@ class ChunkRunner:
             result = write_ends([item.end for item in items if item.end])
             now = ev.moment(self._clock.now())
             return ev.ActivityCompleted(at=now, number=call.number, name=call.name, result=result)
-        if retry is None:
-            return HandBack(items, min(waits))
-        retry.note.retry_at = ev.moment(min(waits))
-        return Retry(retry.note, retry.state, items)
+        due = max(min(waits), self._next_start or 0, self._clock.now())
+        return HandBack(items, due) if retry is None else Retry(retry.note, retry.state, items, due)
 
     async def _keep_pace(self) -> bool:
         """False if the worker must let the chunk go meanwhile."""
         claim, now = self._claim, self._clock.now()
-        if self._rate is None or claim.cancelled:
+        if (rate := self._chunk.rate) is None or claim.cancelled:
             return True
         turn = pacing.next_turn(self._next_start, now)
-        self._next_start = turn + 1 / self._rate
+        self._next_start = turn + 1 / rate
         if turn <= now:
             return True
         woken: asyncio.Queue[Stop | None] = asyncio.Queue()

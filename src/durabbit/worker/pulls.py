@@ -82,10 +82,9 @@ def _admission(line: Line, gate: str | None, room: int) -> Admission:
         count = room if call.limit is None else max(min(room, call.limit - line.held), 0)
         if call.rate and count:
             turn = pacing.next_turn(next_start, line.now)
-            spacing = (len(call.chunk.items) if call.chunk else 1) / call.rate
             # A time is only as exact as a microsecond.
-            count = max(min(count, math.floor((line.now + 1e-6 - turn) / spacing) + 1), 0)
-            next_start = turn + count * spacing
+            count = max(min(count, math.floor((line.now + 1e-6 - turn) * call.rate) + 1), 0)
+            next_start = turn + count / call.rate
     elif line.head and not line.held and (next_start or 0) <= line.now:
         count = 1  # It cannot be read, and is claimed to be put off. No limit or rate forbids this one.
     return Admission(line.route, count, gate, line.version, next_start, line.lost)

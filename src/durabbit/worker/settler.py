@@ -36,11 +36,12 @@ class Settler:
         return settled
 
     async def retry(self, claim: Claim, call: ev.ActivityScheduled, retry: Retry) -> bool:
-        note, due = retry.note, retry.note.retry_at.timestamp()
+        note, due = retry.note, retry.due or retry.note.retry_at.timestamp()
         error = f"{note.failure.type}: {note.failure.message}"
-        progress = ev.encode(tickets.Progress(retry.state, error, retry.items))
+        stepwise = tickets.read_progress(claim.task.progress).stepwise
+        progress = ev.encode(tickets.Progress(retry.state, error, retry.items, stepwise))
         if settled := await self._requeue(claim, call, due, progress, ev.encode(note)):
-            wait = due - note.at.timestamp()
+            wait = (note.retry_at - note.at).total_seconds()
             claim.log(note.attempt).warning(
                 "run %r: attempt %d of %s failed, and the next is in %.3g s: %s",
                 *(claim.ticket.id, note.attempt, call.name, wait, error),
@@ -51,9 +52,13 @@ class Settler:
     async def hand_back(self, claim: Claim, call: ev.ActivityScheduled, verdict: HandBack) -> bool:
         backend, progress = self._backend, claim.task.progress
         if verdict.items:
-            progress = ev.encode(structs.replace(tickets.read_progress(progress), items=verdict.items))
+            stored = tickets.read_progress(progress)
+            stored.items, stored.stepwise = verdict.items, stored.stepwise or verdict.stepwise
+            progress = ev.encode(stored)
         if settled := await self._requeue(claim, call, verdict.due or backend.clock.now(), progress, None):
             backend.outbox.publish(Work(claim.task.id, self._route_of(call)), claim.ticket.trace)
+            if verdict.due and verdict.due > backend.clock.now():
+                self._expect(verdict.due)
         return settled
 
     async def put_off(self, task: Task, seconds: float) -> bool:

@@ -38,12 +38,15 @@ class Retry:
     note: ev.ActivityAttemptFailed
     state: ev.RetryState
     items: list[ItemProgress] = field(default_factory=list)
+    due: float | None = None
+    """For a chunk, whose other items may be due sooner."""
 
 
 @dataclass
 class HandBack:
     items: list[ItemProgress] = field(default_factory=list)
     due: float | None = None
+    stepwise: bool = False
 
 
 Verdict: TypeAlias = ev.ActivityEnded | Retry | HandBack
@@ -101,6 +104,9 @@ class Judge:
     def _may_have_observed_token(self, error: BaseException) -> bool:
         takes_token = self.activity is not None and self.activity._signature.token_parameter is not None
         return takes_token or isinstance(error, asyncio.CancelledError)
+
+    def retries_a_loss(self, now: float) -> bool:
+        return isinstance(self.unstarted(now, cancelled=False, lost=True, expired=False), Retry)
 
     def refused(self, error: Exception, now: float) -> Verdict:
         """For a payload that is wrong, and would be wrong again."""

@@ -37,17 +37,23 @@ class Grouping:
         """A group is cut short where it would be larger than a payload may be."""
         group: list[Encoded] = []
         weight = 0
-        for item in map(self._encode, items):
-            weight += (own := len(item) if isinstance(item, Raw) else 0)
-            if group and weight > self._max_payload:
-                yield group
-                group, weight = [], own
-            group.append(item)
-            if len(group) == size:
-                yield group
-                group, weight = [], 0
+        broken = None
+        try:
+            for item in map(self._encode, items):
+                weight += (own := len(item) if isinstance(item, Raw) else 0)
+                if group and weight > self._max_payload:
+                    yield group
+                    group, weight = [], own
+                group.append(item)
+                if len(group) == size:
+                    yield group
+                    group, weight = [], 0
+        except Exception as error:  # The items that were read are still called.
+            broken = error
         if group:
             yield group
+        if broken:
+            raise broken
 
     def _encode(self, item: object) -> Encoded:
         try:
