@@ -187,3 +187,7 @@ async def test_a_damaged_schedule_or_registration_holds_up_no_other(stack, table
     for id, mend in zip(damage, mends, strict=True):
         assert f"schedule {id!r} is left for another worker" in caplog.text
         await mend()
+    await edit(tables, "schedules", "body", "id = 'newer'", lambda body: b"?")
+    async with app.connect() as client:
+        await client.get_schedule("newer").delete()
+        assert len([info async for info in client.schedules()]) == len(damage)
