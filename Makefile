@@ -3,6 +3,7 @@
 PYTHON ?= python3
 PYTEST_ARGS ?=
 BENCH_ARGS ?=
+CHAOS_ARGS ?=
 
 WITH_SERVERS := $(PYTHON) scripts/servers.py --
 PINS := pyproject.toml requirements/constraints.txt
@@ -20,7 +21,7 @@ $(@D)/bin/python -m pip install --quiet --disable-pip-version-check -c requireme
 @touch $@
 endef
 
-.PHONY: help demo demo-rabbitmq lint test test-other-pythons test-runtime bench
+.PHONY: help demo demo-rabbitmq lint test test-other-pythons test-runtime bench chaos
 .NOTPARALLEL:
 
 help:
@@ -28,6 +29,7 @@ help:
 	@echo "make demo-rabbitmq  the same on a private RabbitMQ and PostgreSQL"
 	@echo "make lint           ruff, mypy and import-linter"
 	@echo "make test           lint, then every test, on private servers (PYTEST_ARGS=...)"
+	@echo "make chaos          10,000 runs on servers that are killed, a cluster, a failover (CHAOS_ARGS=...)"
 	@echo "make bench          durabbit beside its peers, about ten minutes (BENCH_ARGS=...)"
 
 demo: .venv-demo/.installed
@@ -55,6 +57,10 @@ test-other-pythons: .venv-test/.installed
 
 test-runtime: .venv-test-$(VERSION)/.installed
 	$(call activate,.venv-test-$(VERSION)) pytest tests/runtime
+
+chaos: .venv-test/.installed
+	.venv-test/bin/python -m tests.chaos $(CHAOS_ARGS)
+	$(call activate,.venv-test) DURABBIT_TEST_FULL_SIZE=1 $(WITH_SERVERS) pytest -n 3 tests/faults
 
 bench: .venv-bench/.installed
 	.venv-bench/bin/python -m benchmarks $(BENCH_ARGS)
