@@ -2,8 +2,8 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterable
-from typing import Generic, Protocol, TypeVar
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from typing import Any, Generic, Protocol, TypeVar
 
 from durabbit.backend.background import Background
 from durabbit.backend.outage import OutageLog
@@ -12,6 +12,7 @@ from durabbit.errors import ConfigurationError, Unavailable
 _CONNECT_SECONDS = 10
 _OPEN_SECONDS = 3
 _STEADY_SECONDS = 5
+_HOLD_UP_SECONDS = 5.0
 _SHORTEST_PAUSE = 0.05
 _LONGEST_PAUSE = 1.0
 
@@ -29,6 +30,17 @@ class Link(Protocol):
 
 
 LinkT = TypeVar("LinkT", bound=Link)
+
+
+class Requests(Background):
+    """For a caller with work from the store to do, which a broker that does not answer must not hold up."""
+
+    async def make(self, request: Coroutine[Any, Any, None]) -> None:
+        """Waits for a few seconds, or not at all behind one that is overdue. The request goes on."""
+        is_behind = len(self) > 0
+        self.spawn(request)
+        if not is_behind:
+            await self.drain(_HOLD_UP_SECONDS)
 
 
 class Keeper(Generic[LinkT]):

@@ -18,6 +18,7 @@ from durabbit.ports.inspection import BrokerReport
 from durabbit.ports.transport import Delivery, Wiring
 from durabbit_adapters.amqp import addresses, inspection
 from durabbit_adapters.amqp.link import Link, is_fault
+from durabbit_adapters.keeper import Requests
 
 _CONNECT_SECONDS = 10
 _OPEN_SECONDS = 3
@@ -56,6 +57,7 @@ class AmqpTransport:
         self._unlinking: asyncio.Task[None] | None = None
         self._handlers: dict[str, Callable[[Delivery], None]] = {}
         self._matching = asyncio.Lock()
+        self._requests = Requests()
         self._outage = OutageLog("broker")
         self._pause = _SHORTEST_PAUSE
 
@@ -73,6 +75,7 @@ class AmqpTransport:
             await asyncio.wait([self._keeper])
         if self._unlinking:
             await asyncio.wait([self._unlinking])
+        await self._requests.cancel()
 
     async def publish(self, queue: str, body: bytes, headers: Mapping[str, str]) -> None:
         async with self._linked() as link:
@@ -84,11 +87,11 @@ class AmqpTransport:
 
     async def consume(self, queue: str, handler: Callable[[Delivery], None]) -> None:
         self._handlers[queue] = handler
-        await self._match_consumers()
+        await self._requests.make(self._match_consumers())
 
     async def pause(self, queue: str) -> None:
         self._handlers.pop(queue, None)
-        await self._match_consumers()
+        await self._requests.make(self._match_consumers())
 
     async def inspect(self, queues: Sequence[str]) -> BrokerReport:
         _is_ours.set(True)

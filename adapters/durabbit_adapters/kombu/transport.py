@@ -12,7 +12,7 @@ import amqp
 from durabbit.errors import ConfigurationError, Unavailable
 from durabbit.ports import registry
 from durabbit.ports.transport import Wiring
-from durabbit_adapters.keeper import Keeper
+from durabbit_adapters.keeper import Keeper, Requests
 from durabbit_adapters.kombu import nodes
 from durabbit_adapters.kombu.link import Handler, Link
 from durabbit_adapters.kombu.rabbitmq import RabbitLink
@@ -29,6 +29,7 @@ class KombuTransport:
         self.address = uuid.uuid4().hex
         self._shown = registry.shown(url, "broker")
         self._handlers: dict[str, Handler] = {}
+        self._requests = Requests()
         links = [
             partial(RabbitLink if node.is_amqp else VirtualLink, node, wiring, self.address)
             for node in nodes.of(url, wiring.app)
@@ -40,6 +41,7 @@ class KombuTransport:
 
     async def close(self) -> None:
         await self._keeper.close()
+        await self._requests.cancel()
 
     async def publish(self, queue: str, body: bytes, headers: Mapping[str, str]) -> None:
         async with self._linked() as link:
@@ -51,11 +53,11 @@ class KombuTransport:
 
     async def consume(self, queue: str, handler: Handler) -> None:
         self._handlers[queue] = handler
-        await self._match_consumers()
+        await self._requests.make(self._match_consumers())
 
     async def pause(self, queue: str) -> None:
         self._handlers.pop(queue, None)
-        await self._match_consumers()
+        await self._requests.make(self._match_consumers())
 
     async def _match_consumers(self) -> None:
         with contextlib.suppress(Unavailable):  # The next link will.
