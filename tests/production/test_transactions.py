@@ -195,3 +195,18 @@ async def test_the_schema_of_the_url_is_used(production, rabbitmq, driver):
         await driver.commit()
         assert await run.result() == 4
     assert [info async for info in driver.client.list()] == []
+
+
+async def test_a_run_that_an_open_transaction_has_locked_holds_up_no_other(served, driver):
+    locked = await served.start(shop.order.options(id="locked"), "tea")
+    await reaches(locked, "run_entered")
+    await driver.signal("locked", shop.paid, 1)
+    overtaken = asyncio.create_task(locked.signal(shop.paid, 2))
+    served._backend.worker.runs.wake((await locked.describe()).run_id)
+    free = await served.start(shop.order, "jam")
+    await free.signal(shop.paid, 3)
+    assert await free.result() == "jam for 3" and not overtaken.done()
+    await driver.commit()
+    assert await locked.result() == "tea for 1"
+    with contextlib.suppress(durabbit.RunClosed):
+        await overtaken

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import asyncpg
 
 from durabbit.errors import ConfigurationError, Unavailable
+from durabbit.ports.store import Contended, shares_commit
 from durabbit_adapters import sql
 from durabbit_adapters.postgres import schema, silence
 from durabbit_adapters.postgres.address import Address
@@ -19,15 +20,16 @@ _SHARING = sql.statements(schema.PACKAGE, "sharing.sql")
 _STATEMENT_SECONDS = 60
 _RELEASE_SECONDS = 3
 _CACHED_STATEMENTS = 100
-_DEADLOCK_RETRIES = 5
+_LOCK_RETRIES = 120
+_LOCK_TIMEOUT = "lock_timeout = '500ms'"
 # Each statement is planned once, perhaps on empty tables, and must use its indexes when they are large.
 # Not `jit = off`: asyncpg copies that setting to the session, which a pooler hands to other clients.
 _PLANNER = ("plan_cache_mode = force_generic_plan", "enable_seqscan = off", "jit_above_cost = -1")
 _SET_SESSION = "; ".join(
-    f"SET {each}" for each in (*_PLANNER, "default_transaction_isolation = 'read committed'")
+    f"SET {each}" for each in (*_PLANNER, _LOCK_TIMEOUT, "default_transaction_isolation = 'read committed'")
 )
 # A process that is frozen or cut off in a transaction would hold its locks for as long.
-_OF_TRANSACTIONS = (*_PLANNER, "idle_in_transaction_session_timeout = '10s'")
+_OF_TRANSACTIONS = (*_PLANNER, _LOCK_TIMEOUT, "idle_in_transaction_session_timeout = '10s'")
 _BEGIN = "; ".join(
     ["BEGIN ISOLATION LEVEL READ COMMITTED", *(f"SET LOCAL {each}" for each in _OF_TRANSACTIONS)]
 )
@@ -72,6 +74,7 @@ class Database:
             reset=_keep_session,
         )
         async with self._connection() as connection, _transaction(connection):
+            await connection.execute("SET LOCAL lock_timeout = 0")
             identity = await schema.migrate(connection, self._address.schema)
         self.identity = identity
         return identity
@@ -86,7 +89,7 @@ class Database:
         if self._pooled:
             return await self.transact(lambda fetch: fetch(name, *arguments))
         async with self._connection() as connection:
-            return list(await _despite_deadlocks(lambda: connection.fetch(self.statements[name], *arguments)))
+            return list(await _despite_locks(lambda: connection.fetch(self.statements[name], *arguments)))
 
     async def transact(self, work: Callable[[Fetch], Awaitable[T]]) -> T:
         """Call `work` with a function like `fetch`, whose statements make one transaction."""
@@ -98,7 +101,7 @@ class Database:
                 )
 
         async with self._connection() as connection:
-            return await _despite_deadlocks(attempt)
+            return await _despite_locks(attempt)
 
     async def _connect(self, *_: object, **defaults: Any) -> Any:
         address, pooled = self._address, self._pooled
@@ -181,10 +184,15 @@ class Database:
         return (Unavailable if self.identity else ConfigurationError)(f"PostgreSQL at {self.shown} {what}")
 
 
-async def _despite_deadlocks(attempt: Callable[[], Awaitable[T]]) -> T:
-    for _ in range(_DEADLOCK_RETRIES):
-        with contextlib.suppress(asyncpg.DeadlockDetectedError):
+async def _despite_locks(attempt: Callable[[], Awaitable[T]]) -> T:
+    for _ in range(_LOCK_RETRIES):
+        try:
             return await attempt()
+        except asyncpg.DeadlockDetectedError:
+            pass
+        except asyncpg.LockNotAvailableError:
+            if shares_commit.get():
+                raise Contended from None
     return await attempt()
 
 

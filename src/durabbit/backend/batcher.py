@@ -7,6 +7,7 @@ from typing import Generic, TypeVar
 
 from durabbit.backend.background import Background
 from durabbit.errors import Unavailable
+from durabbit.ports.store import Contended, shares_commit
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -44,6 +45,7 @@ class Batcher(Generic[T, R]):
 
     async def _run(self) -> None:
         batch: list[tuple[T, asyncio.Future[R]]] = []
+        shares_commit.set(True)
         # A crowd is split in two. From then on, one half is in the store while this process serves the other.
         most = len(self._waiting) // 2 if len(self._waiting) >= _CROWD else MAX_ITEMS
         try:
@@ -52,9 +54,7 @@ class Batcher(Generic[T, R]):
                 most = MAX_ITEMS
         finally:
             self._running = False
-            for _, future in [*batch, *(entry for queue in self._waiting.values() for entry in queue)]:
-                if not future.done():
-                    future.set_exception(Unavailable("the client or worker has been closed"))
+            _abandon([*batch, *(entry for queue in self._waiting.values() for entry in queue)])
             self._waiting.clear()
 
     def _next_batch(self, most: int) -> list[tuple[T, asyncio.Future[R]]]:
@@ -71,12 +71,16 @@ class Batcher(Generic[T, R]):
         return batch
 
     async def _flush(self, batch: list[tuple[T, asyncio.Future[R]]]) -> None:
+        """One item that is bad, or that waits for a lock, must not harm those that travel with it."""
         try:
             results = await self._perform([item for item, _ in batch])
+        except Contended:
+            while batch:
+                self._background.spawn(self._flush_apart([batch.pop(0)]))
         except Exception as error:
             if len(batch) > 1 and not isinstance(error, Unavailable):
-                for entry in batch:  # One bad item must not fail those that travel with it.
-                    await self._flush([entry])
+                while batch:
+                    await self._flush_apart([batch.pop(0)])
             for _, future in batch:
                 if not future.done():
                     future.set_exception(error)
@@ -84,3 +88,16 @@ class Batcher(Generic[T, R]):
             for (_, future), result in zip(batch, results, strict=True):
                 if not future.done():
                     future.set_result(result)
+
+    async def _flush_apart(self, alone: list[tuple[T, asyncio.Future[R]]]) -> None:
+        shares_commit.set(True)  # So that it keeps no connection from the others for long.
+        try:
+            await self._flush(alone)
+        finally:
+            _abandon(alone)
+
+
+def _abandon(entries: list[tuple[T, asyncio.Future[R]]]) -> None:
+    for _, future in entries:
+        if not future.done():
+            future.set_exception(Unavailable("the client or worker has been closed"))

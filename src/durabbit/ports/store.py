@@ -10,9 +10,17 @@ the end of the lease while it has a `holder`, else when it is owed.
 """
 
 from collections.abc import Mapping, Sequence
+from contextvars import ContextVar
 from typing import Protocol
 
 from msgspec import Struct
+
+shares_commit: ContextVar[bool] = ContextVar("shares_commit", default=False)
+"""True in a call on behalf of many runs, which may raise `Contended` in place of a long wait for a lock."""
+
+
+class Contended(Exception):
+    """Someone else's transaction holds a row. Nothing has been changed."""
 
 
 class Run(Struct):
