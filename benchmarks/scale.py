@@ -1,8 +1,9 @@
-"""A store full of sleeping runs, and timers that are all due at once, on AMQP_URL and PG_URL."""
+"""Sleeping runs, timers due at once, and one run's pending activities, on AMQP_URL and PG_URL."""
 
 import argparse
 import asyncio
 import contextlib
+import logging
 import multiprocessing
 import os
 import resource
@@ -19,7 +20,7 @@ import uvloop
 
 from benchmarks import verdicts, workloads
 from benchmarks.database import scratch_database
-from benchmarks.durabbit_app import add_three, app
+from benchmarks.durabbit_app import add_one, add_three, app
 from benchmarks.verdicts import Row
 
 ROUNDS = 3
@@ -52,6 +53,11 @@ SET body = convert_to(regexp_replace(convert_from(body, 'UTF8'), '"due":"[^"]*"'
 @app.workflow
 async def sleeper() -> None:
     await asyncio.sleep(MONTH)
+
+
+@app.workflow
+async def all_at_once(count: int) -> int:
+    return sum(await asyncio.gather(*map(add_one, [0] * count)))
 
 
 class Figures(NamedTuple):
@@ -126,6 +132,15 @@ async def drain(store: str, count: int) -> Figures:
     return figures
 
 
+async def fan_out(count: int) -> float:
+    logging.getLogger("durabbit").setLevel(logging.ERROR)  # The burst is meant.
+    async with verdicts.fresh_worker(app) as client:
+        began = time.monotonic()
+        if (done := await client.run(all_at_once, count)) != count:
+            raise AssertionError(f"{done} of {count} activities gave their result")
+        return count / (time.monotonic() - began)
+
+
 async def among_sleepers(count: int) -> list[Row]:
     size, on_full, on_empty = min(count, W1_COUNT), [], []
     async with sleeping_runs(count) as full:
@@ -158,13 +173,22 @@ async def timers_at_once(count: int) -> list[Row]:
     ]
 
 
+async def pending_at_once(count: int) -> Row:
+    fewer = max(count // 10, 1)
+    many, few = await in_new_process(fan_out, count), await in_new_process(fan_out, fewer)
+    title = f"{count:,} pending activities of one run, against {fewer:,}"
+    return verdicts.at_least(title, many, few, 0.7, "a second")
+
+
 async def main(count: int) -> int:
-    return verdicts.conclude([*await among_sleepers(count), *await timers_at_once(max(count // 10, 1))])
+    tenth = max(count // 10, 1)
+    rows = [*await among_sleepers(count), *await timers_at_once(tenth), await pending_at_once(tenth)]
+    return verdicts.conclude(rows)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "-n", "--count", type=workloads.positive, default=10**6, help="sleeping runs; a tenth as many timers"
+        "-n", "--count", type=workloads.positive, default=10**6, help="sleeping runs; the rest take a tenth"
     )
     sys.exit(uvloop.run(main(parser.parse_args().count)))
