@@ -1,7 +1,7 @@
 """A private RabbitMQ cluster of three nodes on loopback."""
 
-import json
 import os
+import re
 import secrets
 from pathlib import Path
 from typing import Self
@@ -27,9 +27,11 @@ class Node(RabbitMQ):
         (path := self.directory / ".erlang.cookie").write_text(cookie)
         path.chmod(0o600)
 
-    @property
-    def running(self) -> bool:
-        return bool(self._node and self._node.running)
+    def last_term_as_leader(self, queue: str) -> int:
+        """From the node's log. 0 if it has never led the queue."""
+        log = (self.directory / "log" / f"{self.name}.log").read_text()
+        terms = re.findall(rf"queue '{re.escape(queue)}' .* -> leader in term: (\d+)", log)
+        return max(map(int, terms), default=0)
 
     def _start_epmd(self) -> None:
         """Nodes find each other through one epmd, which must outlive each of them."""
@@ -53,7 +55,6 @@ class Cluster:
         try:
             for node in self.nodes:
                 node.start()
-            self.nodes[0].ctl("await_online_nodes", str(len(self.nodes)))
         except BaseException:
             self.__exit__()
             raise
@@ -63,9 +64,6 @@ class Cluster:
         for process in (*self.nodes, self._epmd):
             process.kill()
 
-    def leader_of(self, queue: str) -> Node | None:
-        """None while the quorum queue has no leader."""
-        asked = next(node for node in self.nodes if node.running)
-        rows = json.loads(asked.ctl("list_queues", "name", "leader", "--formatter=json"))
-        leaders = [row["leader"] for row in rows if row["name"] == queue]
-        return next((node for node in self.nodes if node.name in leaders), None)
+    def leader_of(self, queue: str) -> Node:
+        """The node that has won the quorum queue's latest election. It may have died since."""
+        return max(self.nodes, key=lambda node: node.last_term_as_leader(queue))

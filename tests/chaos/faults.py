@@ -6,6 +6,7 @@ import signal
 
 from tests.chaos.worker import LEASE
 from tests.proof.ledger import Disturbed
+from tests.support.waiting import eventually
 
 _RECONNECT_SECONDS = 1.5
 """A process that finds the store away asks again after a pause of up to a second."""
@@ -95,10 +96,9 @@ async def broker_connections_stalled(trial):
 async def queue_leader_killed(trial):
     """The node comes back only after the others have chosen a leader."""
     queue = f"durabbit.{trial.app.name}/default.{trial.random.choice(['runs', 'activities'])}"
-    leader = await asyncio.to_thread(trial.broker.leader_of, queue)
+    leader = trial.broker.leader_of(queue)
     await asyncio.to_thread(leader.kill)
-    while await asyncio.to_thread(trial.broker.leader_of, queue) in (leader, None):
-        await asyncio.sleep(0.5)
+    await eventually(lambda: trial.broker.leader_of(queue) is not leader)
     await asyncio.to_thread(leader.start)
 
 

@@ -2,8 +2,10 @@
 
 import asyncio
 
+import aio_pika
 import asyncpg
 import pytest
+from durabbit_adapters import keeper
 from durabbit_adapters.amqp import transport
 from durabbit_adapters.postgres import PostgresStore, database, silence
 
@@ -116,3 +118,18 @@ async def test_a_worker_gives_up_silent_connections_to_the_broker(shop, caplog):
             await logs(caplog, "the broker is back")
             for run in runs:
                 await shop.ships_once(run)
+
+
+async def test_a_queue_that_does_not_answer_holds_up_no_work(shop, monkeypatch):
+    """As when it has no leader. The connection is sound, so it is not given up."""
+    consume = aio_pika.Queue.consume
+
+    async def unanswered(queue, *args, **kwargs):
+        return await (consume(queue, *args, **kwargs) if queue.exclusive else asyncio.Future())
+
+    monkeypatch.setattr(aio_pika.Queue, "consume", unanswered)
+    monkeypatch.setattr(transport, "_OPEN_SECONDS", 1)
+    monkeypatch.setattr(keeper, "_HOLD_UP_SECONDS", 0.2)
+    async with asyncio.timeout(LONG), shop.worker(concurrency=1) as client:
+        for run in [await shop.order(client, id) for id in "ab"]:
+            await shop.ships_once(run)
