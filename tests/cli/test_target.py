@@ -1,10 +1,12 @@
 """How a command finds its app, its store and its broker."""
 
+import importlib.metadata
 import sys
 
 import pytest
 import typer
 
+import durabbit
 from durabbit.cli.program import program
 from tests.cli import shop
 
@@ -104,3 +106,14 @@ async def test_a_wrong_url_is_explained_without_its_password(
     ended = await cli("list", "-A", "oven", *(each.format(port=closed_port) for each in arguments))
     assert cause in ended.error(status)
     assert "hunter2" not in ended.err
+
+
+async def test_a_name_is_enough_even_if_a_module_of_that_name_cannot_be_imported(cli, stack, tmp_path):
+    (tmp_path / "bakehouse.py").write_text("raise RuntimeError('settings are not configured')")
+    async with durabbit.App("bakehouse").connect(store=stack.store, broker=stack.broker) as client:
+        await client.start("bake")
+    assert "bake" in (await cli("list", "-A", "bakehouse")).succeeded()
+
+
+async def test_the_version(cli):
+    assert (await cli("--version")).succeeded() == f"durabbit {importlib.metadata.version('durabbit')}\n"

@@ -8,7 +8,7 @@ import sqlite3
 
 import aio_pika
 import pytest
-from durabbit_adapters.amqp.topology import DEAD, Topology
+from durabbit_adapters.amqp.topology import DEAD, PARKED, Topology
 
 import durabbit
 from tests.cli import shop
@@ -95,7 +95,8 @@ async def test_queues_that_are_missing_idle_or_wrong_are_found(cli, embedded):
         return (await doctor(cli, name, embedded.store, broker))[1]
 
     async def has_dead_letter():
-        return "dead has 1 unusable message" in await problems()
+        found = await problems()
+        return "dead has 1 unusable message" in found and "parked has 1 message" in found
 
     try:
         async with app.worker(), await aio_pika.connect(broker) as connection:
@@ -103,11 +104,12 @@ async def test_queues_that_are_missing_idle_or_wrong_are_found(cli, embedded):
                 assert "failure queue: default.runs does not exist" in await problems()
             channel = await connection.channel()
             await channel.declare_queue(topology.queue("default.activities"), durable=True)
-            for key in ("default.runs", DEAD):
+            for key in ("default.runs", DEAD, PARKED):
                 await channel.declare_queue(
                     topology.queue(key), durable=True, arguments=topology.arguments(key)
                 )
-            await channel.default_exchange.publish(aio_pika.Message(b"junk"), topology.queue(DEAD))
+            for key in (DEAD, PARKED):
+                await channel.default_exchange.publish(aio_pika.Message(b"junk"), topology.queue(key))
             await eventually(has_dead_letter)
             found = await problems()
     finally:

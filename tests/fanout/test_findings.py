@@ -117,3 +117,19 @@ async def test_diagnose_looks_into_a_batchs_children(plain, touch):
         [finding] = await run.diagnose()
         assert finding.kind == "no_worker" and finding.evidence["child"] in finding.message
         assert (await env.get(finding.evidence["child"]).describe()).workflow == "durabbit.batch"
+
+
+async def test_a_signal_that_was_set_aside_is_found_until_another_comes(plain):
+    paid = durabbit.Signal("paid", int)
+
+    @plain.workflow
+    async def order() -> None:
+        await paid.receive()
+        await paid.receive()
+
+    async with environment(plain) as env:
+        run = await env.start(order)
+        for value, found in ("five", ["signal_set_aside"]), (5, []):
+            await run.signal("paid", value)
+            await env.advance(0)
+            assert await kinds_found(run) == found

@@ -12,7 +12,6 @@ from durabbit.history import chunks, events
 from durabbit.patterns.batches import api as batches
 from durabbit.patterns.machines import image, protocol
 from durabbit.schedules import state
-from durabbit.worker import remote_attempts
 from tests.formats import golden
 
 STORE = "store"
@@ -39,7 +38,7 @@ FORMATS = {
     "choice": Format(tickets.Choice, tickets.read_choice),
     "worker": Format(tickets.WorkerInfo, tickets.read_worker),
     "schedule": Format(state.State, lambda body: state.read("sample", body)),
-    "remote_request": _payload(remote_attempts._Sent),
+    "remote_request": _payload(tickets.Sent),
     "batch_part": _payload(batches._Part),
     "batch_ends": Format(list[chunks.ItemEnd], chunks.read_ends),
     "machine_image": _payload(image.Image),

@@ -250,3 +250,13 @@ async def test_workflow_code_is_refused_and_a_threaded_activity_is_not(app):
     async with app.worker() as client:
         assert await client.run(careless) == 2
     blocking.close()
+
+
+async def test_a_client_that_is_dropped_unclosed_ends_its_thread(app):
+    def threads():
+        gc.collect()
+        return [each for each in threading.enumerate() if each.name == "durabbit-client"]
+
+    before = threads()
+    assert await asyncio.to_thread(lambda: [*app.connect_sync().list(workflow="none")]) == []
+    await eventually(lambda: threads() == before)

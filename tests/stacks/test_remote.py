@@ -393,3 +393,19 @@ async def test_a_worker_needs_rabbitmq_and_the_test_environment_a_mock(app, job,
 def test_a_wrong_declaration_names_the_cause(wrong, cause):
     with pytest.raises(durabbit.ConfigurationError, match=cause):
         remote(durabbit.App("shop"), "resize", **{"queue": "images", "timeout": 1} | wrong)
+
+
+async def test_describe_names_the_other_programs_queue_and_a_null_is_a_missing_field(app, team, job):
+    waiting = job(retry=attempts(2))
+
+    async def is_sent():
+        return [(each.state, each.queue) for each in (await run.describe()).activities] == [
+            ("sent", team.queue)
+        ]
+
+    async with app.worker() as client:
+        run = await client.start(waiting)
+        await eventually(is_sent)
+        await team.reply(await team.take(), {"error": {"type": "Busy", "message": None}})
+        await team.reply(await team.take(), {"result": 1, "error": None, "cancelled": None})
+        assert await run.result() == ["returned", 1]

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 import aio_pika
 import asyncpg
 import pytest
-from durabbit_adapters.amqp.topology import DEAD, Topology
+from durabbit_adapters.amqp.topology import DEAD, PARKED, Topology
 
 
 def _url(variable):
@@ -62,7 +62,11 @@ async def delete_queues(app_name, queues=("default",)):
     topology = Topology(app_name)
     async with await aio_pika.connect(broker_url()) as connection:
         channel = await connection.channel()
-        for key in (DEAD, *(f"{queue}.{kind}" for queue in queues for kind in ("runs", "activities"))):
+        for key in (
+            DEAD,
+            PARKED,
+            *(f"{queue}.{kind}" for queue in queues for kind in ("runs", "activities")),
+        ):
             await channel.queue_delete(topology.queue(key))
 
 

@@ -9,6 +9,7 @@ import pytest
 from opentelemetry.trace import StatusCode
 
 import durabbit
+from durabbit.telemetry import spans
 from durabbit.testing import environment
 from tests.engine import fleet
 from tests.engine.harness import HOUR, attempts, ends_cancelled, forever, wiretap
@@ -270,3 +271,27 @@ async def test_log_records_name_their_run_attempt_and_trace(embedded, tracing, c
     fields = [record.durabbit for record in caplog.records]
     assert {(each["id"], each["trace_id"]) for each in fields} == {("logged", trace_id)}
     assert Counter(each.get("attempt") for each in fields) == {1: 2, 2: 2, None: 1}
+
+
+async def test_the_first_worker_begins_the_trace_of_a_client_with_no_sdk(embedded, tracing, monkeypatch):
+    app = embedded.app()
+
+    @app.activity
+    async def step() -> None: ...
+
+    @app.workflow
+    async def job() -> None:
+        await step()
+        await step()
+
+    async with app.connect() as client:
+        with monkeypatch.context() as no_sdk:
+            no_sdk.setattr(spans, "enabled", lambda: False)
+            run = await client.start(job)
+        async with app.worker(cache=0):
+            await run.result()
+    assert tracing.tree() == {
+        (None, "start job"): 1,
+        ("start job", "activity step"): 2,
+        ("start job", "run job"): 1,
+    }

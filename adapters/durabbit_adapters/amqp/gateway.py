@@ -26,12 +26,11 @@ from durabbit.worker.host import Host
 from durabbit_adapters.amqp import addresses
 from durabbit_adapters.amqp.bodies import PERSISTENT, Outgoing, copyable
 from durabbit_adapters.amqp.gateway_link import GatewayLink
-from durabbit_adapters.amqp.topology import Topology
+from durabbit_adapters.amqp.topology import PARKED, Topology
 from durabbit_adapters.amqp.transport import _refusal
 from durabbit_adapters.keeper import Keeper
 
 REPLIES = "replies"
-PARKED = "parked"
 
 _RETRY_SECONDS = 1.0
 _CATCH_UP_SECONDS = 30
@@ -49,6 +48,9 @@ _KEPT_PROPERTIES = (
 
 class Dialect(Protocol):
     """How one remote activity's requests, cancellations and replies are written."""
+
+    @property
+    def queue(self) -> str: ...
 
     def request(self, request: Request, topology: Topology) -> Outgoing: ...
 
@@ -167,6 +169,9 @@ class AmqpGateway:
         return True
 
     # Remote activities
+
+    def queue_of(self, name: str) -> str:
+        return self._dialects[name].queue
 
     def serves(self, name: str) -> bool:
         return name in self._dialects

@@ -11,7 +11,7 @@ from durabbit.errors import Unavailable
 from durabbit.ports import registry
 from durabbit.ports.inspection import BrokerReport, QueueReport
 from durabbit_adapters.amqp.link import is_fault
-from durabbit_adapters.amqp.topology import DEAD, Topology
+from durabbit_adapters.amqp.topology import DEAD, PARKED, Topology
 
 _CONNECT_SECONDS = 10
 
@@ -23,15 +23,15 @@ async def inspect(urls: Sequence[str], app: str, keys: Sequence[str]) -> BrokerR
         shown = registry.shown(url, "broker")
         try:
             async with await aio_pika.connect(url, timeout=_CONNECT_SECONDS) as connection:
-                found = {key: await _queue(connection, Topology(app), key) for key in (*keys, DEAD)}
+                found = {key: await _queue(connection, Topology(app), key) for key in (*keys, DEAD, PARKED)}
         except BaseException as error:
             if not is_fault(error):
                 raise
             failures.append(f"RabbitMQ at {shown} cannot be used: {str(error) or type(error).__name__}")
         else:
-            dead = found.pop(DEAD)
+            dead, parked = found.pop(DEAD), found.pop(PARKED)
             return BrokerReport(
-                f"RabbitMQ at {shown}", {key: each for key, each in found.items() if each}, dead
+                f"RabbitMQ at {shown}", {key: each for key, each in found.items() if each}, dead, parked
             )
     raise Unavailable("; ".join(failures))
 

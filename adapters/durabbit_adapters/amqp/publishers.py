@@ -1,6 +1,6 @@
 """An activity that publishes to an existing exchange."""
 
-from typing import Any
+from typing import Any, Unpack
 
 from pamqp.encode import field_table
 
@@ -8,12 +8,20 @@ from durabbit import App, activity_info
 from durabbit.definitions.activity import Activity
 from durabbit.errors import InvalidPayload, NotFound, WrongContext
 from durabbit.telemetry import spans
+from durabbit.values import Duration
 from durabbit_adapters.amqp import bodies
 from durabbit_adapters.amqp.gateway import AmqpGateway, attach
+from durabbit_adapters.amqp.remotes import RemoteOptions
+
+
+class PublisherOptions(RemoteOptions, total=False):
+    queue: str
+    timeout: Duration | None
+    queue_timeout: Duration | None
 
 
 def publisher(
-    app: App, name: str, *, exchange: str, mandatory: bool = True, **options: Any
+    app: App, name: str, *, exchange: str, mandatory: bool = True, **options: Unpack[PublisherOptions]
 ) -> Activity[..., None]:
     """Declare an activity, called as `(body, routing_key="", headers=None)`, that publishes the body as JSON.
 

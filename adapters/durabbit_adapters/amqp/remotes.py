@@ -80,15 +80,15 @@ def request_to(
 
 
 class _Error(Struct):
-    type: str = "Error"
-    message: str = ""
+    type: str | None = None
+    message: str | None = None
     traceback: str | None = None
 
 
 class _Reply(Struct):
     result: Any = UNSET
     error: _Error | str | None = None
-    cancelled: bool = False
+    cancelled: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -112,7 +112,7 @@ class _Json:
         if read.cancelled:
             return Stopped("the remote worker stopped the attempt")
         if isinstance(read.error, _Error):
-            return Failure(read.error.type, read.error.message, read.error.traceback or "")
+            return Failure(read.error.type or "Error", read.error.message or "", read.error.traceback or "")
         if read.error:
             return Failure("Error", read.error)
         if read.result is UNSET:

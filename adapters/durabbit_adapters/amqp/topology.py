@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 DEAD = "dead"
+PARKED = "parked"
 _MAX_DEAD_LETTERS = 10_000
 # Unlimited is -1 on RabbitMQ 4, which 3 reads as none at all.
 _DELIVERY_LIMIT = 1_000_000

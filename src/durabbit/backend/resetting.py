@@ -50,6 +50,12 @@ async def reset(backend: Backend, run: Run, to: int | str | None, reason: str | 
     return run_id
 
 
+def read_point(typed: str) -> int | str | None:
+    """A position, with or without the # that a timeline puts before it, or a call's name."""
+    digits = typed.strip().removeprefix("#")
+    return int(digits) if digits.isdecimal() and len(digits) < 20 else typed.strip() or None
+
+
 def _point(events: Sequence[ev.Event], to: int | str | None) -> int:
     """The position of the first event that is dropped."""
     last = len(events) - 1

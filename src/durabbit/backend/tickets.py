@@ -64,6 +64,14 @@ class Progress(Struct, omit_defaults=True):
     stepwise: bool = False
 
 
+class Sent(Struct, tag="sent", tag_field="request"):
+    """The request of a remote attempt has gone out. It is kept as the task's heartbeat."""
+
+    attempt: int
+    at: float
+    queue: str
+
+
 class Choice(Struct, omit_defaults=True):
     """Which of the runs with one id an errand has turned to. It is kept as the task's heartbeat."""
 
@@ -102,6 +110,13 @@ def read_ticket(body: bytes) -> Ticket:
 
 def read_progress(body: bytes | None) -> Progress:
     return Progress() if body is None else stored.read(_decode_progress, body, "a task's progress")
+
+
+def read_sent(heartbeat: bytes | None, attempt: int) -> Sent | None:
+    with contextlib.suppress(msgspec.MsgspecError, UnicodeError, RecursionError):  # An ordinary heartbeat.
+        if heartbeat and (sent := msgspec.json.decode(heartbeat, type=Sent)).attempt == attempt:
+            return sent
+    return None
 
 
 def read_choice(body: bytes | None) -> Choice | None:

@@ -185,6 +185,10 @@ def _queues(report: BrokerReport, served: set[Route]) -> Iterator[Check]:
             Verdict.WARNING,
             f"{dead.name} has {counted(dead.messages, 'unusable message')}. {advice}",
         )
+    if (parked := report.parked) and parked.messages:
+        advice = "Each has its reason in a header. Publish it to its first queue to try it again."
+        state = f"{parked.name} has {counted(parked.messages, 'message')} that started or signalled no run."
+        yield Check("queue", Verdict.WARNING, f"{state} {advice}")
 
 
 def _conflict(queue: QueueReport) -> Check:

@@ -54,18 +54,18 @@ class Filter:
 def _filter(
     *,
     status: Annotated[
-        str | None,
+        list[str] | None,
         typer.Option("--status", metavar="STATUS", help=", ".join(Status), autocompletion=lambda: [*Status]),
     ] = None,
-    workflow: Annotated[str | None, typer.Option(metavar="NAME", help="Only its runs.")] = None,
+    workflow: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Only its runs.")] = None,
     label: LabelOption = None,
     since: Annotated[str | None, typer.Option(metavar="TIME", help="Started then or later.")] = None,
     until: Annotated[str | None, typer.Option(metavar="TIME", help="Started then or earlier.")] = None,
 ) -> Filter:
     # An empty value, as from a shell variable that is not set, is refused and never taken for no filter.
     chosen = Filter(
-        None if status is None else choice(Status, status, "status"),
-        None if workflow is None else identifier(workflow, "--workflow"),
+        choice(Status, _only(status, "--status"), "status") if status else None,
+        identifier(_only(workflow, "--workflow"), "--workflow") if workflow else None,
         arguments.pairs(label, "--label"),
         None if since is None else times.moment(since, "--since"),
         None if until is None else times.moment(until, "--until", end_of_day=True),
@@ -73,6 +73,15 @@ def _filter(
     if chosen.since and chosen.until and chosen.until < chosen.since:
         raise UsageError(f"--until {until!r} is before --since {since!r}")
     return chosen
+
+
+def _only(values: list[str], option: str) -> str:
+    """To keep the last would quietly change which runs are cancelled."""
+    if len(values) > 1:
+        raise UsageError(
+            f"{option} is given {len(values)} times, and takes one value. Run the command for each."
+        )
+    return values[0]
 
 
 filtered = arguments.flag_group(_filter, "chosen")

@@ -3,6 +3,7 @@
 import io
 import sys
 from collections.abc import Callable, Sequence
+from importlib.metadata import version
 
 import typer
 
@@ -49,6 +50,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Returns 0, 1 for a failure, 2 for a command line that cannot be read, or 130 after Ctrl-C."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # A terminal may lack some character of an id.
         sys.stdout.reconfigure(errors="backslashreplace")
+    if list(sys.argv[1:] if arguments is None else arguments) == ["--version"]:
+        print(f"durabbit {version('durabbit')}")
+        return 0
     command = typer.main.get_command(program)
     return exit_status(lambda: command.main(arguments, "durabbit", standalone_mode=False))
 

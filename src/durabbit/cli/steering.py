@@ -4,6 +4,7 @@ from typing import Annotated, Any, TypeAlias
 
 import typer
 
+from durabbit.backend.resetting import read_point
 from durabbit.cli import output
 from durabbit.cli.arguments import IdArgument, JsonFlag
 from durabbit.cli.target import connected
@@ -49,7 +50,7 @@ async def reset(
     as_json: JsonFlag = False,
 ) -> None:
     """Take a closed run up again from an earlier point."""
-    run = await client.get(id).reset(int(to) if to and to.strip().isdecimal() else to, reason=reason)
+    run = await client.get(id).reset(read_point(to) if to and to.strip() else to, reason=reason)
     await report(run, "was reset", as_json)
 
 

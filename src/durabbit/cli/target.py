@@ -37,7 +37,7 @@ BrokerOption: TypeAlias = Annotated[
 
 
 class _NoSuchCode(ConfigurationError):
-    """`-A` names no module with an app, so it may be an app's name."""
+    """`-A` names no module with an app that can be imported, so it may be an app's name."""
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class Target:
                 "For shop/flows.py under the current directory, write -A shop.flows:app."
             )
         missing = ConfigurationError if colon else _NoSuchCode
-        if (module := _import(module_name)) is None:
+        if (module := _import(module_name, missing)) is None:
             raise missing(f"there is no module {module_name!r} in {os.getcwd()} or on Python's path")
         attribute = attribute or "app"
         if isinstance(app := getattr(module, attribute, None), App):
@@ -110,7 +110,7 @@ async def _is_in_use(client: Client) -> bool:
     )
 
 
-def _import(name: str) -> ModuleType | None:
+def _import(name: str, failure: type[ConfigurationError]) -> ModuleType | None:
     if sys.path[:1] != [os.getcwd()]:
         sys.path.insert(0, os.getcwd())
     try:
@@ -119,7 +119,7 @@ def _import(name: str) -> ModuleType | None:
         if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
             return None
         cause = str(error) if isinstance(error, Error) else text.unexpected(error)
-        raise ConfigurationError(f"module {name!r} cannot be imported: {cause}") from None
+        raise failure(f"module {name!r} cannot be imported: {cause}") from None
 
 
 def group(name: str, help: str, **settings: Any) -> typer.Typer:

@@ -6,6 +6,7 @@ import concurrent.futures
 import contextlib
 import os
 import threading
+import weakref
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AbstractAsyncContextManager
 from typing import TypeAlias, TypeVar
@@ -22,7 +23,7 @@ Connect: TypeAlias = Callable[[], AbstractAsyncContextManager[Client]]
 _SIGNAL_SECONDS = 0.25
 
 _lock = threading.RLock()
-_links: dict["Bridge", "Link"] = {}
+_links: "weakref.WeakKeyDictionary[Bridge, Link]" = weakref.WeakKeyDictionary()
 """This process's own. Neither a thread nor a connection survives a fork."""
 _inherited: list["Link"] = []
 """Were these collected, they would close connections that the parent is using."""
@@ -80,9 +81,13 @@ class Link:
         finally:
             future.cancel()
 
+    def stop(self) -> None:
+        with contextlib.suppress(concurrent.futures.InvalidStateError):
+            self._stop.set_result(None)
+
     def close(self) -> None:
         with self._submitting:
-            self._stop.set_result(None)
+            self.stop()
         self._thread.join()
         if self._closing_error:
             raise self._closing_error
@@ -105,6 +110,7 @@ class Bridge:
             link = _links.get(self)
             if link is None or link.has_failed:
                 link = _links[self] = Link(self._connect)
+                weakref.finalize(self, _abandon, weakref.ref(link), os.getpid()).atexit = False
             link.users.add(user := object())
         try:
             link.opened.result(self.timeout)
@@ -121,6 +127,12 @@ class Bridge:
             self._is_closed, link = True, _links.pop(self, None)
         if link:
             link.close()
+
+
+def _abandon(reference: "weakref.ref[Link]", pid: int) -> None:
+    """A client that is dropped unclosed must not keep its thread and its connections."""
+    if (link := reference()) and pid == os.getpid():
+        link.stop()
 
 
 @forks.guard

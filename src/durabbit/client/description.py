@@ -18,7 +18,7 @@ class PendingActivity:
     name: str
     queue: str
     state: str
-    """"queued", "running", "retrying" or "cancelling"."""
+    """"queued", "running", "retrying", "cancelling", or "sent" to another program's queue."""
     attempt: int
     retry_at: datetime | None
     last_error: str | None
@@ -120,8 +120,14 @@ def _pending(task: Task) -> PendingActivity | None:
     idle = "retrying" if progress.last_error else "queued"
     state = "cancelling" if task.cancelled else "running" if task.holder else idle
     retry_at = ev.moment(task.due) if state == "retrying" else None
+    sent = tickets.read_sent(task.heartbeat, progress.retry.attempt)
     return PendingActivity(
-        call.name, call.queue, state, progress.retry.attempt, retry_at, progress.last_error
+        call.name,
+        sent.queue if sent else call.queue,
+        "sent" if sent and not task.cancelled else state,
+        progress.retry.attempt,
+        retry_at,
+        progress.last_error,
     )
 
 

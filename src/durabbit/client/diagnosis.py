@@ -25,7 +25,13 @@ async def diagnose(backend: Backend, run: Run) -> list[Finding]:
     started = events[0]
     assert isinstance(started, ev.RunStarted)
     holding_back = [*await obstacles(backend, run), *await _obstacles_of_children(backend, run, events)]
+    holding_back += _set_aside(events) if run.outcome is None else []
     return [*holding_back, *antipatterns.of_history(started, detector.worst, len(events))]
+
+
+def _set_aside(events: list[ev.Event]) -> list[Finding]:
+    last = {each.name: each for each in events if isinstance(each, ev.SignalReceived | ev.SignalSetAside)}
+    return [findings.signal_set_aside(each) for each in last.values() if isinstance(each, ev.SignalSetAside)]
 
 
 async def _obstacles_of_children(backend: Backend, run: Run, events: list[ev.Event]) -> list[Finding]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from msgspec import Raw
 
+from durabbit.backend.resetting import read_point
 from durabbit.client.client import Client
 from durabbit.client.run import Run
 from durabbit.errors import ConfigurationError, InvalidPayload, RunClosed
@@ -42,7 +43,7 @@ async def on_run(run: Run[Any], action: str, form: Mapping[str, str]) -> None:
         case "resume":
             await run.resume()
         case "reset":
-            await run.reset(_point(form.get("to", "")), reason=reason)
+            await run.reset(read_point(form.get("to", "")), reason=reason)
         case _:
             raise ConfigurationError(f"a run has no action {action!r}")
 
@@ -67,12 +68,6 @@ def _key(form: Mapping[str, str]) -> str | None:
     """A form that is sent twice signals once, unless its value was changed in between."""
     once, value = form.get("once"), form.get("value", "")
     return once and hashlib.sha256(f"{once} {value}".encode()).hexdigest()
-
-
-def _point(typed: str) -> int | str | None:
-    """The timeline writes a position with a # before it."""
-    digits = typed.strip().removeprefix("#")
-    return int(digits) if digits.isdecimal() and len(digits) < 20 else typed.strip() or None
 
 
 def _json(typed: str) -> Raw | None:

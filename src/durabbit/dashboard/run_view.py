@@ -68,7 +68,7 @@ async def read(backend: Backend, run: Run, *, before: int | None, whole: bool) -
         diagram=diagram.draw(image.blueprint) if image else None,
         timeline=_latest_page(recent, steps) if before is None else await _page(backend, recent, before),
         signals=sorted({event.name for event in recent.events if isinstance(event, ev.SignalReceived)}),
-        trace_id=_trace_id(recent.started),
+        trace_id=_trace_id(recent),
     )
 
 
@@ -103,6 +103,7 @@ def _with_axis(steps: list[Step], end: datetime, start: int, stop: int | None) -
     return TimelinePage(steps, axis.percentages(moments), end, start, stop)
 
 
-def _trace_id(started: ev.RunStarted) -> str | None:
-    parts = (started.trace or {}).get("traceparent", "").split("-")
+def _trace_id(recent: Recent) -> str | None:
+    entered = (event.trace for event in recent.events if isinstance(event, ev.RunEntered))
+    parts = (recent.started.trace or next(entered, None) or {}).get("traceparent", "").split("-")
     return parts[1] if len(parts) > 1 and parts[1].isalnum() else None

@@ -103,7 +103,9 @@ def _of_tasks(tasks: Sequence[Task], fleet: Fleet, now: datetime) -> Iterator[Wa
 def _of_activity(activity: description.PendingActivity, task: Task, fleet: Fleet, now: datetime) -> Wait:
     attempt, until = f"Attempt {activity.attempt}", None
     concern = Concern.TROUBLED if activity.last_error else Concern.CALM
-    if worker := fleet.workers.get(task.holder or ""):
+    if activity.state == "sent" and fleet.serves(task.route):
+        detail = f"{attempt} was sent to queue {activity.queue}, and waits for that program's reply."
+    elif worker := fleet.workers.get(task.holder or ""):
         verb = "has been told to stop" if task.cancelled else "is running"
         detail = f"{attempt} {verb} on {worker.host}, pid {worker.pid}."
         if task.heartbeat:

@@ -16,6 +16,7 @@ class FindingKind(StrEnum):
     STALLED = "stalled"
     FAILING_ACTIVITY = "failing_activity"
     PAUSED = "paused"
+    SIGNAL_SET_ASIDE = "signal_set_aside"
 
 
 @dataclass(frozen=True)
@@ -87,6 +88,15 @@ def failing_activity(name: str, failures: int, last_error: str) -> Finding:
         "Mend what it depends on, or its code. If the error is an answer, list it in raises=. "
         "Bound the retries with a stop strategy or total_timeout.",
         {"activity": name, "failures": failures, "last_error": last_error},
+    )
+
+
+def signal_set_aside(event: ev.SignalSetAside) -> Finding:
+    return Finding(
+        FindingKind.SIGNAL_SET_ASIDE,
+        f"The last signal {event.name!r} was set aside, and the run did not receive it: {event.problem}",
+        "Send it again, with a value of the type that the workflow receives.",
+        {"signal": event.name, "problem": event.problem},
     )
 
 

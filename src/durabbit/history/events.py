@@ -146,6 +146,8 @@ class RunStarted(Event, kw_only=True):
 
 class RunEntered(Input, kw_only=True):
     python: str
+    trace: Carrier | None = None
+    """Of the trace that the worker began, if the run was started with none."""
 
 
 class CancelRequested(Input, kw_only=True):

@@ -52,6 +52,9 @@ class Gateway(Protocol):
     def serves(self, name: str) -> bool:
         """Whether the activity of this name is one of its remote ones."""
 
+    def queue_of(self, name: str) -> str:
+        """Where its requests go, for people to read."""
+
     async def request(self, request: Request) -> None:
         """Waits for a broker that is away, and returns once it has the request. An error ends the attempt."""
 

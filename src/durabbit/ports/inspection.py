@@ -35,6 +35,8 @@ class BrokerReport:
     queues: dict[str, QueueReport]
     """Those of the queues asked about that exist."""
     dead_letters: QueueReport | None = None
+    parked: QueueReport | None = None
+    """Where the messages from existing queues go that could not be used."""
 
 
 @runtime_checkable

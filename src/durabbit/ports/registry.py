@@ -67,6 +67,7 @@ def _resolve(role: str, group: str, url: str) -> tuple[Any, str]:
     adapter = _load(group, match[1].lower())
     if adapter is None:
         known = ", ".join(f"{name}://" for name in sorted(entry_points(group=group).names))
+        known = known.replace("kombu://", "kombu+redis://, kombu+amqp://")
         raise ConfigurationError(f"no adapter serves a {role} URL that begins {match[0]}. Use one of {known}")
     return adapter, match[0].lower() + url[match.end() :]
 

@@ -186,8 +186,10 @@ class Execution:
         self.bursts.observe(event)
         if isinstance(event, ev.Ending):
             self.ending = event
-        elif self.started.cron and isinstance(event, ev.RunEntered):
-            self._deadline = structs.replace(self.started, not_before=event.at).deadline
+        elif type(event) is ev.RunEntered:
+            self.started.trace = self.started.trace or event.trace
+            if self.started.cron:
+                self._deadline = structs.replace(self.started, not_before=event.at).deadline
 
 
 def _identity(command: ev.Event) -> tuple[object, ...]:

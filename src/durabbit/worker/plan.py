@@ -48,8 +48,8 @@ class Plan:
     """Tasks that workers pull, behind the one whose message tells of their line."""
     answers: list[tuple[str, Answer]] = field(default_factory=list)
     successor: ev.RunStarted | None = None
-    opening: Span | None = None
-    """The span that begins the successor's trace."""
+    openings: list[Span] = field(default_factory=list)
+    """The spans that begin a trace. They are ended, and so exported, only if the step is committed."""
     _lines: set[str] = field(default_factory=set)
 
     def add(self, progress: Progress, rest: Sequence[ev.Event], policy: Policy) -> None:
@@ -57,6 +57,8 @@ class Plan:
         execution, step = self.execution, self.step
         self.events = events = progress.events
         step.takes = 0 if step.blind else progress.taken
+        if execution.started.trace is None:
+            self._begin_trace()
         if progress.rejected or execution.instance.mailbox.callers:
             self._answer_updates(progress)
         if execution.ending is None:
@@ -76,6 +78,15 @@ class Plan:
         cut_off = [event for event in self.events if isinstance(event, ev.Input) and not event.seen]
         left = [*self.execution.instance.mailbox.leftovers(), *cut_off]
         return sorted({event.name for event in left if isinstance(event, ev.SignalReceived)})
+
+    def _begin_trace(self) -> None:
+        """For a run whose client had no SDK."""
+        started = self.execution.started
+        for event in self.events:
+            if type(event) is ev.RunEntered and spans.enabled():
+                attributes = {names.ID: started.id, names.WORKFLOW: started.workflow}
+                self.openings.append(span := spans.begin(f"start {started.workflow}", None, attributes))
+                started.trace = event.trace = spans.carrier_of(span)
 
     def _answer_updates(self, progress: Progress) -> None:
         run_id, callers = self.step.run_id, self.execution.instance.mailbox.callers
@@ -182,10 +193,11 @@ class Plan:
             name, last = successor.workflow, successor.trace
             attributes = {names.ID: successor.id, names.WORKFLOW: name}
             if isinstance(execution.ending, ev.RunContinued):
-                self.opening = spans.begin(f"continue {name}", None, attributes, link=last)
+                span = spans.begin(f"continue {name}", None, attributes, link=last)
             else:
-                self.opening = spans.begin(f"fire {name}", None, attributes, link=last)
-            successor.trace = spans.carrier_of(self.opening)
+                span = spans.begin(f"fire {name}", None, attributes, link=last)
+            successor.trace = spans.carrier_of(span)
+            self.openings.append(span)
         route = routes.route(self.backend.app, successor.queue, routes.RUNS, successor.workflow)
         step.restart = step.seq + len(self.events), successor.workflow, route
         self.events.append(successor)

@@ -11,8 +11,7 @@ from dataclasses import replace
 from typing import Any
 from weakref import WeakValueDictionary
 
-import msgspec
-from msgspec import Struct, structs
+from msgspec import structs
 from opentelemetry.trace import SpanKind
 
 from durabbit.backend import tickets
@@ -35,11 +34,6 @@ from durabbit.worker.verdicts import HandBack, Judge, Verdict, deadline_of
 _LATE_READER_SECONDS = 1.0
 """After a restart, another worker may be recording the reply just now."""
 _LAST_WORDS_SECONDS = 1.0
-
-
-class _Sent(Struct, tag="sent", tag_field="request"):
-    attempt: int
-    at: float
 
 
 def request_id(task_id: str, attempt: int) -> str:
@@ -241,7 +235,8 @@ class _Exchange:
             return self._verdict(Ended(error=error), None)
         spans.end(span, "sent")
         self._sent = self._began
-        claim.heartbeat, claim.heartbeat_stored = ev.encode(_Sent(self._request.attempt, self._began)), False
+        sent = tickets.Sent(self._request.attempt, self._began, self._gateway.queue_of(self._request.name))
+        claim.heartbeat, claim.heartbeat_stored = ev.encode(sent), False
         await self._attempts.renew(structs.replace(claim.lease, heartbeat=claim.heartbeat))
         return None
 
@@ -270,10 +265,7 @@ class _Exchange:
 
 
 def _sent_at(claim: Claim, attempt: int) -> float | None:
-    with contextlib.suppress(msgspec.MsgspecError):  # The activity may once have been an ordinary one.
-        if claim.heartbeat and (sent := msgspec.json.decode(claim.heartbeat, type=_Sent)).attempt == attempt:
-            return sent.at
-    return None
+    return sent.at if (sent := tickets.read_sent(claim.heartbeat, attempt)) else None
 
 
 def _reason(why: Stop) -> str:

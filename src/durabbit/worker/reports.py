@@ -70,8 +70,8 @@ def _trace(plan: Plan) -> None:
         attributes = {**own, names.CHILD: interval.child, **interval.attributes}
         span = spans.begin(interval.name, started.trace, attributes, since=interval.since, link=cause)
         spans.end(span, interval.outcome, interval.error_type, until=max(interval.since, plan.now))
-    if plan.opening:
-        spans.end(plan.opening)
+    for span in plan.openings:
+        spans.end(span)
 
 
 def _intervals_of_events(plan: Plan) -> Iterator[Interval]:
