@@ -123,11 +123,11 @@ async def soak(store: str, seconds: int) -> list[list[float]]:
         stack.push_async_callback(connection.close)
         await client.start(endless.options(id="endless"))
         await client.schedule("ticking", child.bind(0), every=1)
-        began = time.monotonic()
         for second in range(1, seconds + 1):
+            began = time.monotonic()  # A late round is not made up for, which would raise the load.
             await asyncio.wait_for(one_round(client, second), PATIENCE)
             samples.append(await sample(connection))
-            await asyncio.sleep(began + second - time.monotonic())
+            await asyncio.sleep(began + 1 - time.monotonic())
     return samples
 
 
