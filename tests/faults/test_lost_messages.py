@@ -106,3 +106,16 @@ async def test_what_aiormq_raises_when_its_connection_closes_stops_no_worker(
                 for run in runs:
                     await shop.ships_once(run)
     assert set(warnings(caplog)) == {"waiting for the broker", "the broker is back"}
+
+
+async def test_a_connection_that_failed_is_not_left_to_the_garbage_collector(shop, monkeypatch):
+    """Collected in another thread, it would warn of a coroutine that was never awaited."""
+    tried, connect = [], aio_pika.Connection.connect
+    monkeypatch.setattr(
+        aio_pika.Connection, "connect", lambda self, **options: tried.append(self) or connect(self, **options)
+    )
+    async with Proxy(servers.broker_url()) as proxy:
+        await proxy.cut()
+        async with shop.app.connect(broker=proxy.url):
+            await eventually(lambda: len(tried) > 1)
+    assert all(connection.is_closed for connection in tried)

@@ -4,9 +4,11 @@ import asyncio
 import contextlib
 import uuid
 from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 import aio_pika
 from aio_pika.abc import AbstractChannel, AbstractConnection, AbstractIncomingMessage, AbstractQueue
+from aio_pika.connection import make_url
 from aiormq.exceptions import AMQPError, DeliveryError
 
 from durabbit.ports.transport import Delivery, Wiring
@@ -89,9 +91,10 @@ class Link:
         await self._own.bind(self._topology.exchange, self._address)
 
     async def _channel(self, url: str, role: str) -> AbstractChannel:
-        name = f"durabbit {self._wiring.app} {role}"
-        connection = await aio_pika.connect(url, client_properties={"connection_name": name})
-        self._connections.append(connection)
+        named: dict[str, Any] = {"connection_name": f"durabbit {self._wiring.app} {role}"}
+        connection = aio_pika.Connection(make_url(url, client_properties=named), client_properties=named)
+        self._connections.append(connection)  # Even one that fails must be closed, or its finalizer tries to.
+        await connection.connect()
         channel = await connection.channel(on_return_raises=True)
         channel.close_callbacks.add(lambda _, error: self.fail(error))
         return channel
