@@ -92,17 +92,19 @@ def nothing_is_left(evidence):
 
 @rule
 def runs_fail_only_as_planned(evidence):
-    planned = {"ExceptionGroup", *(kind.__name__ for kind in workflows.PLANNED)}
     for record in evidence.runs:
         for failure in (event.failure for event in record.all(ev.RunFailed)):
-            if failure.type.rpartition(".")[2] not in planned or "AssertionError" in failure.traceback:
+            if record.row.workflow != workflows.scripted.name or "AssertionError" in failure.traceback:
                 yield record.row.id, f"it failed with {failure.type}: {failure.message}\n{failure.traceback}"
 
 
 @rule
 def no_outcome_is_recorded_twice(evidence):
+    for record in evidence.runs:
+        for number in _repeated(event.number for event in record.all(ev.ActivityEnded)):
+            yield record.row.id, f"activity {number} ended twice"
     for record in evidence.records:
-        for kind in (ev.ActivityEnded, ev.ChildStarted | ev.Refused | ev.Delivered, ev.ChildClosed, ev.Call):
+        for kind in (ev.ChildStarted | ev.Refused | ev.Delivered, ev.ChildClosed, ev.Call):
             for number in _repeated(event.number for event in record.all(kind)):
                 kinds = [event.kind for event in record.all(kind) if event.number == number]
                 yield record.row.id, f"call {number} has {kinds}"
@@ -199,6 +201,13 @@ def a_signal_arrives_once(evidence):
             got = sum(value in _signals(each.all(ev.Event)) for each in evidence.by_id.get(sent.id, ()))
             if got > 1 or (reply and got != isinstance(reply, ev.Delivered)):
                 yield record.row.id, f"signal {sent.number} ended in {reply}, and {got} runs got it"
+    for record, call in _calls(evidence, "start"):
+        if (
+            call.value
+            and record.row.workflow == "scripted"
+            and call.value not in _signals(record.all(ev.Event))
+        ):
+            yield call.id, "the signal that went with its start is lost"
     for record, call in _calls(evidence, *_SIGNALS):
         value = workflows.RELEASE if call.verb == "release" else call.value
         if (value in _signals(record.all(ev.Event))) == bool(call.error):
@@ -218,7 +227,11 @@ def signals_are_received_in_order(evidence):
         waiting = _signals([*record.histories[-1], *record.inbox])
         for verb in ("note", "poke"):
             sent = [call.value for call in evidence.calls[last.id] if call.verb == verb and not call.error]
-            received = [value for value in last.answer[f"{verb}s"] if value != workflows.RELEASE]
+            received = [
+                value
+                for value in last.answer[f"{verb}s"]
+                if value not in (workflows.GREETING, workflows.RELEASE)
+            ]
             if received != sent[: len(received)] or not set(sent) <= {*received, *waiting}:
                 yield last.id, f"of {sent}, it received {received}, and its last history has {waiting}"
 

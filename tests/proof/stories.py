@@ -14,6 +14,8 @@ TICK = 1
 
 _LONG_AGO = datetime(2020, 1, 1, tzinfo=UTC)
 _PAUSE_AFTER_FAILURE = 0.2
+_WAIT_FOR_THE_RUN = {"deposit", "book", "book_briefly", "audit", "migrate"}
+"""The run may be paused, so the story goes on without their answers."""
 
 
 @dataclass
@@ -24,19 +26,21 @@ class Story:
     options: dict = field(default_factory=dict)
     calls: list[tuple[float, str]] = field(default_factory=list)
     """Verbs, each after a pause."""
+    greets: bool = False
+    """Whether a signal, or for a process a token, goes with the start."""
     reset: float | None = None
-    """How far into its history the run is taken up again, once it has closed."""
+    """How far into its history the run is taken up again, once it has closed. 0 is the default point."""
 
     async def play(self, ledger, through):
         """`await through(call)` gives `await call(client)` on any client, or raises `Unavailable`."""
         player = (_MachinePlayer if self.phases is None else _WorkflowPlayer)(self, ledger, through)
-        await player.call("start")
+        await player.call("start", workflows.GREETING if self.greets else "")
         async with asyncio.TaskGroup() as group:
             group.create_task(player.call("result"))
             for number, (pause, verb) in enumerate(self.calls):
                 await asyncio.sleep(pause)
                 call = player.call(verb, f"{verb}-{number}")
-                if verb in ("deposit", "book", "book_briefly"):  # They wait for the run, which may be paused.
+                if verb in _WAIT_FOR_THE_RUN:
                     group.create_task(call)
                 else:
                     await call
@@ -69,7 +73,12 @@ def generate(random, id, *, depth=3, cancelled=1 / 3):
     if kind < 0.06:
         return _about_a_schedule(random, id, generator.phases(1, gates=False))
     if kind < 0.18:
-        phases, options, verbs, last = None, {}, ["book", "book", "book", "book_briefly", "audit"], "close"
+        phases, options, verbs, last = (
+            None,
+            {},
+            ["book", "book", "book", "book_briefly", "audit", "migrate", "interrupt", "proceed"],
+            "close",
+        )
     else:
         choices = {
             "timeout": [0.5, 3.0],
@@ -89,13 +98,16 @@ def generate(random, id, *, depth=3, cancelled=1 / 3):
     if random.random() < 0.15:
         chosen.insert(paused := random.randint(0, len(chosen)), "pause")
         chosen.insert(random.randint(paused + 1, len(chosen)), "resume")
-        chosen = [verb for verb in chosen if verb != "audit"]  # It would wait for the `resume` behind it.
+
     if (fate := random.random()) < cancelled + 0.05:
         chosen.insert(random.randint(0, len(chosen)), "cancel" if fate < cancelled else "terminate")
+    if {"pause", "cancel", "terminate"} & {*chosen}:  # It would wait for ever, or revive the process.
+        chosen = [verb for verb in chosen if verb != "proceed"]
     calls = [(generator.seconds() * random.choice([0.5, 0.5, 1]), verb) for verb in (*chosen, last)]
     if "cron" in options:
         return Story(id, phases, options, [*calls, (4 * TICK * random.random(), "cancel")])
-    return Story(id, phases, options, calls, random.random() if phases and random.random() < 0.1 else None)
+    reset = random.choice([0, random.random()]) if phases and random.random() < 0.1 else None
+    return Story(id, phases, options, calls, random.random() < 0.2, reset)
 
 
 def _about_a_schedule(random, id, phases):
@@ -156,7 +168,10 @@ class _WorkflowPlayer(_Player):
         options = dict(self.story.options, id=self.story.id, if_closed="join")
         if attempts := options.pop("attempts", None):
             options["retry"] = workflows.retrying(attempts)
-        await client.start(self.workflow.options(**options), self.story.phases, workflows.Memory(), "")
+        workflow = self.workflow.options(**options)
+        if value:
+            workflow = workflow.with_signal(workflows.poke, value, key=value)
+        await client.start(workflow, self.story.phases, workflows.Memory(), "")
 
     async def note(self, client, value):
         await self._run(client).signal(workflows.note, value, key=value)
@@ -169,7 +184,7 @@ class _WorkflowPlayer(_Player):
 
     async def reset(self, client, value):
         run = self._run(client)
-        await run.reset(int(self.story.reset * len(await run.history())))
+        await run.reset(int(self.story.reset * len(await run.history())) or None)
 
     async def release_again(self, client, value):
         await self._run(client).signal(workflows.poke, workflows.RELEASE)
@@ -185,7 +200,8 @@ class _MachinePlayer(_Player):
     workflow = workflows.account
 
     async def start(self, client, value):
-        await client.start(self.workflow.options(id=self.story.id, if_closed="join"), [])
+        token = {"token": timedelta(seconds=0.01)} if value else {}
+        await client.start(self.workflow.options(id=self.story.id, if_closed="join", **token), [])
 
     async def book(self, client, value):
         await self._run(client).command("book", value, key=value)
@@ -195,6 +211,15 @@ class _MachinePlayer(_Player):
 
     async def audit(self, client, value):
         await self._run(client).command("audit", key=value)
+
+    async def migrate(self, client, value):
+        await self._run(client).migrate()
+
+    async def interrupt(self, client, value):
+        await self._run(client).request_break()
+
+    async def proceed(self, client, value):
+        await self._run(client).proceed(key=value)
 
     async def close(self, client, value):
         await self._run(client).command("close", key=value)

@@ -7,6 +7,7 @@ from durabbit_adapters.sqlite.tables import Tables
 from msgspec import structs
 
 from durabbit.backend import steering
+from durabbit.backend.backend import Backend
 from durabbit.runtime.calls import CallFuture
 from durabbit.runtime.execution import Execution
 from durabbit.schedules import rules
@@ -92,6 +93,11 @@ def test_a_lost_cancellation_that_no_renewal_makes_up_for(wrap):
 
     wrap(Tables, "renew", say_nothing)
     assert is_caught("a_cancel_reaches_the_attempt", Weather(lost_message=1.0))
+
+
+def test_a_step_that_waits_for_the_sweeper(wrap):
+    wrap(Backend, "wake", lambda *args: None)
+    assert is_caught("nothing_waits_for_the_sweeper", FAIR)
 
 
 def test_signals_without_their_keys(wrap):

@@ -14,6 +14,7 @@ from tests.proof.programs import AnyNode, Work
 
 definitions = durabbit.App("proof")
 
+GREETING = "greeting"
 RELEASE = "release"
 LIMIT = 2
 RATE = 20
@@ -111,6 +112,9 @@ async def scripted(phases: list[AnyNode], memory: Memory, path: str) -> Memory:
     listener = asyncio.create_task(interpreter.listen())
     try:
         await interpreter.run(phases[0], f"{path}{run_id}/")
+    except Exception as error:
+        _assert_planned(error)
+        raise
     finally:
         memory.listening = False
         listener.cancel()
@@ -171,7 +175,7 @@ class _Interpreter:
                 try:
                     await self.run(node.body, path)
                 except Exception as error:
-                    _raise_unless_planned(error)
+                    _assert_planned(error)
             case programs.Child():
                 await self._child(node, path)
 
@@ -195,7 +199,7 @@ class _Interpreter:
                 task.cancel()
             for outcome in await asyncio.gather(*tasks, return_exceptions=True):
                 if isinstance(outcome, Exception):
-                    _raise_unless_planned(outcome)
+                    _assert_planned(outcome)
 
     async def _within(self, node, path):
         with contextlib.suppress(TimeoutError):
@@ -250,11 +254,10 @@ def _shared_id():
     return f"{durabbit.workflow_info().id}/shared"
 
 
-PLANNED = (
+_PLANNED = (
     Planned,
     durabbit.ActivityFailed,
     durabbit.AlreadyStarted,
-    durabbit.BatchFailed,
     durabbit.NotFound,
     durabbit.RunClosed,
     durabbit.WorkflowCancelled,
@@ -265,12 +268,12 @@ PLANNED = (
 """What a program may raise. Anything else that ends a run is a fault."""
 
 
-def _raise_unless_planned(error):
+def _assert_planned(error):
     if isinstance(error, ExceptionGroup):
         for each in error.exceptions:
-            _raise_unless_planned(each)
-    elif not isinstance(error, PLANNED):
-        raise error
+            _assert_planned(each)
+    elif not isinstance(error, _PLANNED):
+        raise AssertionError(f"no program raises {error!r}") from error
 
 
 # The machine
@@ -278,11 +281,17 @@ def _raise_unless_planned(error):
 
 @definitions.activity(retry=retrying(5))
 async def book(entries: list[str], token: durabbit.CancellationToken) -> list[str]:
-    entry = durabbit.activity_info().payload
+    info = durabbit.activity_info()
+    entry = info.payload if info.state == "booking" else None
     with durabbit.CancelScope(token):
         await _take_effect("book", entry or "interest", Work(0.1))
     token.raise_if_cancelled()
     return [*entries, entry] if entry else entries
+
+
+@definitions.activity(retry=retrying(5))
+async def is_uneven(entries: list[str]) -> bool:
+    return len(entries) % 2 == 1
 
 
 account = definitions.machine("account", data=list[str], token_handling="throw")
@@ -291,8 +300,10 @@ account.state("booking", actions=[book])
 account.state("auditing", actions=[book])
 account.state("audited", actions=[book], final=True)
 account.state("closed", final=True)
-account.transition("booking", "open")
+account.transition("booking", "auditing", when=is_uneven)
+account.transition("booking", "open", otherwise=True)
 account.transition("open", "booking", after=2.0)
+account.transition("auditing", "open", after=0.5)
 account.transition("auditing", "audited", fork=True, merge=lambda parent, _: parent)
 for _state in ("open", "booking", "auditing"):
     account.transition(_state, "booking", command="book", payload=str)

@@ -15,6 +15,7 @@ from types import SimpleNamespace
 from durabbit.backend import batcher, outbox
 from durabbit.client import pass_tokens
 from durabbit.errors import NondeterminismError
+from durabbit.patterns.machines import scheduler
 from durabbit.ports import registry
 from durabbit.telemetry.logs import log
 from durabbit.worker import guard, plan, runs, stepper, sweeper
@@ -26,6 +27,7 @@ _PLANNED_STALL = "the simulation stalls it"
 _KNOBS = [
     (batcher, "MAX_ITEMS", [1, 2]),
     (outbox, "HINTS_PER_MESSAGE", [1, 2]),
+    (scheduler, "TURNS_PER_HISTORY", [1, 3]),
     (plan, "FAIR_SHARE", [1, 2]),
     (runs, "MAX_BUSY", [1, 2]),
     (sweeper, "_PAGE", [1, 2]),
@@ -56,6 +58,10 @@ def installed(world):
     def rank(instance):
         return vars(instance).setdefault("rank", next(timeline.ranks))
 
+    def remember(self, started, execution_of=Stepper.execution_of):
+        world.executions.append(execution := execution_of(self, started))
+        return execution
+
     async def replay_or_stall(self, run, loaded, replay=Stepper.replay):
         execution = await replay(self, run, loaded)
         if world.strikes("stall", host(), run.run_id):
@@ -76,6 +82,7 @@ def installed(world):
         (asyncio, "Task", loops.Task),
         (Attempt, "__hash__", rank),
         (Stepper, "replay", replay_or_stall),
+        (Stepper, "execution_of", remember),
         (registry, "store_for", lambda url: store.Connection(world, host())),
         (registry, "transport_for", lambda url, wiring: broker.Transport(world, host(), wiring)),
         (pass_tokens, "_linked", _PerProcess(timeline)),
@@ -96,6 +103,11 @@ def installed(world):
             yield
     finally:
         gc.enable()
+
+
+def is_cramped():
+    """Whether a knob makes work wait in line, and so come late with no fault."""
+    return min(batcher.MAX_ITEMS, runs.MAX_BUSY, sweeper._PAGE) <= 2
 
 
 @cache

@@ -53,6 +53,8 @@ class World:
         self.ledger = Ledger(self._latest_store_time, lambda: self.timeline.current.name)
         self.app = workflows.app_writing_to(self.ledger)
         self.hosts = {}
+        self.executions = []
+        """So that the workflow code of dead processes can be unwound at the end."""
         self.counts = Counter()
         self._lease = chance.choice([1.5, 3.0])
         self._slowest = chance.choice([0.001, 0.01, 0.01, 0.04])
@@ -75,6 +77,8 @@ class World:
             self.stormy, self.tracing, self.timeline.callbacks = False, None, 0
             for loop in (self._director, *(host.loop for host in self.hosts.values())):
                 loop.dismantle()
+            for execution in self.executions:
+                execution.instance.loop.unwind()
         return report
 
     async def _direct(self):
@@ -107,7 +111,7 @@ class World:
         records = await evidence.read_records(self.tables, self.app)
         # With no fault, a cancellation comes by message. Else the next renewal of the lease brings it.
         delivery = 0.05 + 8 * self._slowest + (0 if self.weather.is_fair else self._lease / 3 + 0.3)
-        promptness = 0.1 + 10 * self._slowest if self.weather.is_fair else None
+        promptness = 0.1 + 10 * self._slowest if self.weather.is_fair and not seams.is_cramped() else None
         found = evidence.Evidence(
             records,
             self.ledger.entries(),
