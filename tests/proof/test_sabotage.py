@@ -15,6 +15,7 @@ from durabbit.values import CancelMode
 from durabbit.worker import pulls
 from durabbit.worker.claims import Claim, Claims
 from durabbit.worker.sweeper import Sweeper
+from tests.proof import stories
 from tests.proof.simulation import world
 from tests.proof.simulation.weather import Weather
 
@@ -43,6 +44,19 @@ def wrap(monkeypatch):
         monkeypatch.setattr(owner, name, lambda *args, **kwargs: broken(original, *args, **kwargs))
 
     return replace
+
+
+@pytest.fixture
+def only_stories(wrap):
+    """For a safeguard that few stories lean on."""
+
+    def restrict(wanted):
+        def first_wanted(generate, *args):
+            return next(filter(wanted, iter(lambda: generate(*args), None)))
+
+        wrap(stories, "generate", first_wanted)
+
+    return restrict
 
 
 def test_a_store_that_ignores_the_fence(wrap):
@@ -87,10 +101,11 @@ def test_a_cancellation_that_comes_only_with_the_next_renewal(wrap):
     assert is_caught("a_cancel_reaches_the_attempt", FAIR)
 
 
-def test_a_lost_cancellation_that_no_renewal_makes_up_for(wrap):
+def test_a_lost_cancellation_that_no_renewal_makes_up_for(wrap, only_stories):
     async def say_nothing(renew, *args):
         return [structs.replace(renewal, cancelled=False) for renewal in await renew(*args)]
 
+    only_stories(lambda story: "Work(seconds=5.0" in repr(story) and "'cancel')" in repr(story))
     wrap(Tables, "renew", say_nothing)
     assert is_caught("a_cancel_reaches_the_attempt", Weather(lost_message=1.0))
 
@@ -121,7 +136,8 @@ def test_timers_that_fire_early(wrap):
     assert is_caught("no_timer_is_early", FAIR)
 
 
-def test_a_fleet_that_admits_one_too_many(wrap):
+def test_a_fleet_that_admits_one_too_many(wrap, only_stories):
+    only_stories(lambda story: repr(story).count("scarce") > 5)
     wrap(
         pulls,
         "_admission",
@@ -130,10 +146,7 @@ def test_a_fleet_that_admits_one_too_many(wrap):
     assert is_caught("fleet_limits_hold", FAIR)
 
 
-def test_a_schedule_that_forgets_how_far_it_has_come(wrap):
-    def look_back(take_ticks, state, *rest):
-        take_ticks(state, *rest)
-        state.cursor -= timedelta(seconds=1)
-
-    wrap(rules, "take_ticks", look_back)
+def test_a_schedule_that_fires_each_tick_twice(wrap, only_stories):
+    only_stories(lambda story: isinstance(story, stories.ScheduleStory))
+    wrap(rules, "offer", lambda offer, *args: offer(*args) or offer(*args))
     assert is_caught("a_tick_starts_one_run", FAIR)

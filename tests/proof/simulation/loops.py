@@ -6,7 +6,7 @@ import itertools
 from collections import deque
 from contextvars import copy_context
 
-_MAX_CALLBACKS = 2_000_000
+_MAX_CALLBACKS = 500_000
 
 
 class Livelock(Exception):

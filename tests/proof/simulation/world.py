@@ -1,6 +1,7 @@
 """One seed: a fleet, some stories, a storm of faults, calm, and the checker's verdict."""
 
 import asyncio
+import contextlib
 import hashlib
 import random
 from collections import Counter
@@ -66,20 +67,22 @@ class World:
 
     def run(self):
         self.tables.start_over(self.store_time)
-        with seams.installed(self):
+        with seams.installed(self), contextlib.ExitStack() as stack:
+            stack.callback(self._dismantle)
             try:
                 self.timeline.run_until(self._director.create_task(self._direct()))
             except Livelock as error:
                 self.complain(str(error))
             # On a timeline of its own, so that nothing moves while it is judged.
             judge = Process(Timeline(), "judge", self.complain)
-            report = judge.timeline.run_until(judge.create_task(self._judge()))
-            self.stormy, self.tracing, self.timeline.callbacks = False, None, 0
-            for loop in (self._director, *(host.loop for host in self.hosts.values())):
-                loop.dismantle()
-            for execution in self.executions:
-                execution.instance.loop.unwind()
-        return report
+            return judge.timeline.run_until(judge.create_task(self._judge()))
+
+    def _dismantle(self):
+        self.stormy, self.tracing, self.timeline.callbacks = False, None, 0
+        for loop in (self._director, *(host.loop for host in self.hosts.values())):
+            loop.dismantle()
+        for execution in self.executions:
+            execution.instance.loop.unwind()
 
     async def _direct(self):
         chance = self.random
