@@ -423,7 +423,8 @@ def an_attempt_that_lost_its_lease_is_told(evidence):
     for record in () if evidence.clock_stepped else evidence.records:
         for news in record.all(ev.ActivityAttemptFailed | ev.ActivityEnded):
             attempt, moment = getattr(news, "attempt", math.inf), news.at.timestamp()
-            for effect in _effects(evidence, record, news.number):
+            # A chunk goes on with its other items when one fails, so only a plain call's effects count.
+            for effect in evidence.effects_by_key.get(task_id(record.row.run_id, news.number), ()):
                 superseded = effect.began.attempt <= attempt and effect.began.at < moment
                 if superseded and effect.undisturbed_until > evidence.deadline_to_tell(effect, moment):
                     yield record.row.id, f"{effect.began} ran on, untold, after {news}"
