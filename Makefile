@@ -3,6 +3,7 @@
 PYTHON ?= python3
 PYTEST_ARGS ?=
 BENCH_ARGS ?=
+SIMULATE_ARGS ?=
 CHAOS_ARGS ?=
 
 WITH_SERVERS := $(PYTHON) scripts/servers.py --
@@ -21,7 +22,7 @@ $(@D)/bin/python -m pip install --quiet --disable-pip-version-check -c requireme
 @touch $@
 endef
 
-.PHONY: help demo demo-rabbitmq lint test test-other-pythons test-runtime bench chaos
+.PHONY: help demo demo-rabbitmq lint test test-other-pythons test-runtime bench chaos simulate
 .NOTPARALLEL:
 
 help:
@@ -29,6 +30,7 @@ help:
 	@echo "make demo-rabbitmq  the same on a private RabbitMQ and PostgreSQL"
 	@echo "make lint           ruff, mypy and import-linter"
 	@echo "make test           lint, then every test, on private servers (PYTEST_ARGS=...)"
+	@echo "make simulate       100,000 seeds of simulated faults, on all cores (SIMULATE_ARGS=...)"
 	@echo "make chaos          10,000 runs on servers that are killed, a cluster, a failover (CHAOS_ARGS=...)"
 	@echo "make bench          durabbit beside its peers, about ten minutes (BENCH_ARGS=...)"
 
@@ -57,6 +59,9 @@ test-other-pythons: .venv-test/.installed
 
 test-runtime: .venv-test-$(VERSION)/.installed
 	$(call activate,.venv-test-$(VERSION)) pytest tests/runtime
+
+simulate: .venv-test/.installed
+	.venv-test/bin/python -m tests.proof.simulation $(SIMULATE_ARGS)
 
 chaos: .venv-test/.installed
 	.venv-test/bin/python -m tests.chaos $(CHAOS_ARGS)
