@@ -194,7 +194,8 @@ def a_signal_arrives_once(evidence):
     for record in evidence.records:
         for history in (*record.histories[:-1], [*record.histories[-1], *record.inbox]):
             for value in _repeated(_signals(history)):
-                yield record.row.id, f"signal {value} is twice in one history"
+                if value[:32] not in evidence.was_reset:  # A run that is reset sends its own again.
+                    yield record.row.id, f"signal {value} is twice in one history"
         replies = {event.number: event for event in record.all(ev.Delivered | ev.Refused)}
         for sent in () if record.row.run_id in evidence.was_reset else record.all(ev.SignalSent):
             reply, value = replies.get(sent.number), _plain(sent.value)
