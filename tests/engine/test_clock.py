@@ -3,7 +3,9 @@
 import time
 
 import pytest
+from durabbit_adapters.memory import MemoryStore
 
+import durabbit
 from durabbit.backend.clock import Clock
 
 
@@ -39,3 +41,16 @@ def test_answers_that_were_held_up_do_not_set_it_back(clock, uptime):
 def test_it_follows_a_store_whose_clock_is_set(clock, store_time):
     clock.observe(store_time, asked=clock.uptime())
     assert clock.now() == store_time
+
+
+async def test_a_slow_first_reading_does_not_leave_it_behind(uptime, monkeypatch):
+    trips = iter([60, 0])
+
+    async def now(store):
+        reading = 950 + uptime[0]
+        uptime[0] += next(trips)
+        return reading
+
+    monkeypatch.setattr(MemoryStore, "now", now)
+    async with durabbit.App("clock", store="memory://").connect() as client:
+        assert client._backend.clock.now() == 1060

@@ -22,6 +22,8 @@ from durabbit.ports.transport import Transport, Wiring
 from durabbit.telemetry.logs import log
 
 _CLOCK_CHECK_SECONDS = 10
+_CLOCK_TRIES = 3
+_SLOW_READING_SECONDS = 0.25
 _FLUSH_SECONDS = 2
 _MAX_OUTCOME_IN_MESSAGE = 4096
 
@@ -128,8 +130,12 @@ class Backend:
         return [peer.address for peer in await self.store.workers(self.app)]
 
     async def _read_clock(self) -> None:
-        asked = self.clock.uptime()
-        self.clock.observe(await self.store.now(), asked)
+        """A slow answer says little of the time, so it is asked for again."""
+        for _ in range(_CLOCK_TRIES):
+            asked = self.clock.uptime()
+            self.clock.observe(await self.store.now(), asked)
+            if self.clock.uptime() - asked < _SLOW_READING_SECONDS:
+                return
 
     async def _keep_time(self) -> None:
         while True:
