@@ -4,11 +4,17 @@ import asyncio
 import contextlib
 import os
 import pty
+import signal
 import subprocess
 import sys
 
 from tests.support.stacks import ROOT
 from tests.support.waiting import eventually
+
+
+def _heed_ctrl_c():
+    """A shell starts a background job, such as a CI run, with SIGINT ignored."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 class Terminal:
@@ -18,7 +24,9 @@ class Terminal:
         os.set_blocking(self._ours, False)
         streams = dict.fromkeys(("stdin", "stdout", "stderr"), self._theirs)
         command, environment = [sys.executable, "-m", "durabbit", *arguments], environment | {"TERM": "xterm"}
-        self.process = subprocess.Popen(command, cwd=ROOT, env=environment, **streams)
+        self.process = subprocess.Popen(
+            command, cwd=ROOT, env=environment, preexec_fn=_heed_ctrl_c, **streams
+        )
 
     async def __aenter__(self):
         return self

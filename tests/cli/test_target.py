@@ -108,9 +108,9 @@ async def test_a_wrong_url_is_explained_without_its_password(
     assert "hunter2" not in ended.err
 
 
-async def test_a_name_is_enough_even_if_a_module_of_that_name_cannot_be_imported(cli, stack, tmp_path):
+async def test_a_name_is_enough_even_if_a_module_of_that_name_cannot_be_imported(cli, tmp_path):
     (tmp_path / "bakehouse.py").write_text("raise RuntimeError('settings are not configured')")
-    async with durabbit.App("bakehouse").connect(store=stack.store, broker=stack.broker) as client:
+    async with durabbit.App("bakehouse").connect() as client:
         await client.start("bake")
     assert "bake" in (await cli("list", "-A", "bakehouse")).succeeded()
 

@@ -1,7 +1,6 @@
 """Group commit: whatever becomes ready while one batch is under way goes into the next, with no lingering."""
 
 import asyncio
-from collections import deque
 from collections.abc import Awaitable, Callable, Hashable, Sequence
 from typing import Generic, TypeVar
 
@@ -14,7 +13,7 @@ R = TypeVar("R")
 
 MAX_ITEMS = 500
 MAX_BYTES = 16 * 2**20
-_CROWD = 32
+_CROWD = 80
 
 
 class Batcher(Generic[T, R]):
@@ -32,12 +31,12 @@ class Batcher(Generic[T, R]):
         self._perform = perform
         self._key = key
         self._size = size
-        self._waiting: dict[Hashable, deque[tuple[T, asyncio.Future[R]]]] = {}
+        self._waiting: dict[Hashable, list[tuple[T, asyncio.Future[R]]]] = {}
         self._running = False
 
     def __call__(self, item: T) -> asyncio.Future[R]:
         future: asyncio.Future[R] = asyncio.get_running_loop().create_future()
-        self._waiting.setdefault(self._key(item), deque()).append((item, future))
+        self._waiting.setdefault(self._key(item), []).append((item, future))
         if not self._running:
             self._running = True
             self._background.spawn(self._run())
@@ -61,7 +60,7 @@ class Batcher(Generic[T, R]):
         batch, keys, size = [], [], 0
         for key, queue in self._waiting.items():
             keys.append(key)
-            batch.append(queue.popleft())
+            batch.append(queue.pop(0))
             size += self._size(batch[-1][0])
             if len(batch) == most or size > MAX_BYTES:
                 break

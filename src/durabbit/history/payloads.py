@@ -207,8 +207,10 @@ class Signature:
     ) -> tuple[list[Raw], dict[str, Raw]]:
         codecs = self._bind(args, kwargs)
         raw_args = [codec.encode(value, limit) for codec, value in zip(codecs, args, strict=False)]
-        raw_kwargs = {name: self._codec_for(name).encode(value, limit) for name, value in kwargs.items()}
-        size = sum(map(len, raw_args)) + sum(map(len, raw_kwargs.values()))
+        raw_kwargs, size = {}, sum(map(len, raw_args))
+        for name, value in kwargs.items():
+            raw_kwargs[name] = raw = self._codec_for(name).encode(value, limit)
+            size += len(raw)
         if size > limit:
             raise PayloadTooLarge(f"the call of {self._owner}", size, limit)
         return raw_args, raw_kwargs
@@ -216,8 +218,8 @@ class Signature:
     def decode(self, args: Sequence[Raw], kwargs: Mapping[str, Raw]) -> tuple[list[Any], dict[str, Any]]:
         codecs = self._bind(args, kwargs)
         return (
-            [codec.decode(raw) for codec, raw in zip(codecs, args, strict=False)],
-            {name: self._codec_for(name).decode(raw) for name, raw in kwargs.items()},
+            list(map(Codec.decode, codecs, args)),
+            {name: self._codec_for(name).decode(raw) for name, raw in kwargs.items()} if kwargs else {},
         )
 
     def _bind(self, args: Sequence[object], kwargs: Mapping[str, object]) -> Iterable[Codec[Any]]:

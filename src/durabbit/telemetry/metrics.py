@@ -6,8 +6,13 @@ _meter = metrics.get_meter("durabbit")
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 1800)
 
 
-def enabled() -> bool:
-    return not type(metrics.get_meter_provider()).__module__.startswith("opentelemetry.metrics.")
+enabled = False
+"""Whether an SDK was there when a worker last looked. To ask at each attempt would cost too much."""
+
+
+def look_for_sdk() -> None:
+    global enabled
+    enabled = not type(metrics.get_meter_provider()).__module__.startswith("opentelemetry.metrics.")
 
 
 def _durations(name: str, description: str) -> metrics.Histogram:

@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 
 from msgspec import Raw, structs
-from opentelemetry.trace import Span
 
 from durabbit.backend import tickets
 from durabbit.backend.backend import Backend
@@ -17,7 +16,7 @@ from durabbit.definitions.catalog import Catalog
 from durabbit.history import events as ev
 from durabbit.history.payloads import Codec
 from durabbit.patterns.machines.machine import Machine
-from durabbit.telemetry import logs, spans
+from durabbit.telemetry import logs, metrics, spans
 from durabbit.worker import activity_info
 from durabbit.worker.activity_info import ActivityInfo
 from durabbit.worker.attempt import Attempt
@@ -126,9 +125,12 @@ class Activities:
             pass_token._on_cancel(lambda: attempt.token.cancel(pass_token.reason))
         if judge.activity and (parameter := judge.activity._signature.token_parameter):
             kwargs[parameter] = attempt.token
-        report = AttemptReport(self._catalog.app, claim, call, number, clock)
+        is_observed = claim.ticket.trace or metrics.enabled
+        report = AttemptReport(self._catalog.app, claim, call, number, clock) if is_observed else None
         context = Context()
-        context.run(self._prepare_context, claim, attempt, number, key, report.span)
+        context.run(self._prepare_context, claim, attempt, number, key)
+        if report:
+            context.run(spans.make_current, report.span)
         claim.stop = attempt.stop
         try:
             left = None if judge.deadline is None else judge.deadline - clock.now()
@@ -136,7 +138,8 @@ class Activities:
             if pass_token:
                 await self._claims.catch_up_token(claim)
         except asyncio.CancelledError:
-            report.end(HandBack())
+            if report:
+                report.end(HandBack())
             raise
         finally:
             claim.stop = None
@@ -147,16 +150,15 @@ class Activities:
             cancelled=claim.cancelled,
             token_fired=pass_token is not None and pass_token.cancelled,
         )
-        if attempt.stopped is Stop.CANCEL:
-            spans.link(report.span, claim.cancel_trace)
-        report.end(verdict)
+        if report:
+            spans.link(report.span, claim.cancel_trace if attempt.stopped is Stop.CANCEL else None)
+            report.end(verdict)
         return verdict
 
-    def _prepare_context(self, claim: Claim, attempt: Attempt, number: int, key: str, span: Span) -> None:
+    def _prepare_context(self, claim: Claim, attempt: Attempt, number: int, key: str) -> None:
         """Most activities never ask for what this offers, so it is made when one does."""
         activity_info.current.set(partial(self._info, claim, attempt, number, key, claim.heartbeat))
         logs.attempt_fields.set(partial(claim.log_fields, number))
-        spans.make_current(span)
 
     def _info(
         self, claim: Claim, attempt: Attempt, number: int, key: str, beat: bytes | None

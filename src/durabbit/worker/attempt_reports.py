@@ -29,7 +29,7 @@ class AttemptReport:
             metrics.queue_wait.record(max(self._began - ticket.issued, 0), self._labels)
         claim.has_begun = True
         self.span: Span = INVALID_SPAN
-        if ticket.trace or spans.enabled():
+        if ticket.trace:
             own = {names.ID: ticket.id, names.RUN_ID: task.run_id, names.ACTIVITY: call.name}
             attributes: spans.Attributes = {
                 **own,

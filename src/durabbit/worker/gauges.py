@@ -20,7 +20,8 @@ class Gauges:
         """Every route that has been reported, so that one that drains is set to zero."""
 
     async def sample(self) -> None:
-        if not metrics.enabled():
+        metrics.look_for_sdk()
+        if not metrics.enabled:
             return
         store, app = self._backend.store, self._backend.app
         own = {names.APP: app}

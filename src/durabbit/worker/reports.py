@@ -17,9 +17,9 @@ def committed(plan: Plan, *, had_burst: bool) -> None:
     found = _new_findings(plan, had_burst)
     if found or journal.notices or execution.ending:
         _log(plan, found)
-    if found or journal.timer_lags or execution.ending:
+    if metrics.enabled:
         _measure(plan, found)
-    if spans.enabled():
+    if (execution.started.trace or plan.openings) and spans.enabled():
         _trace(plan)
     journal.forget_reports()
 

@@ -5,7 +5,7 @@ import contextlib
 import importlib.metadata
 import os
 import socket
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable
 
 from durabbit.backend import messages, routes, tickets
 from durabbit.backend.backend import Backend
@@ -17,6 +17,7 @@ from durabbit.errors import ConfigurationError, Unavailable
 from durabbit.history import events as ev
 from durabbit.ports.store import NewRun, Peer
 from durabbit.ports.transport import Delivery
+from durabbit.telemetry import metrics
 from durabbit.telemetry.logs import log
 from durabbit.worker import collector
 from durabbit.worker.activities import Activities
@@ -87,8 +88,8 @@ class Worker:
         self.gauges = Gauges(backend, settings, self.tasks.slots)
         self.sweeper = Sweeper(backend, settings, agenda, self.runs, self.tasks, self.intake)
 
-    async def _finish(self, claim: Claim, reply: ev.Reply) -> bool:
-        return await self.runs.finish(claim, reply)
+    def _finish(self, claim: Claim, reply: ev.Reply) -> Awaitable[bool]:
+        return self.runs.finish(claim, reply)
 
     async def _record(self, claim: Claim, call: ev.ActivityScheduled, verdict: Verdict) -> bool:
         return await self.tasks.record(claim, call, verdict)
@@ -124,6 +125,7 @@ class Worker:
         backend, settings = self._backend, self._settings
         await backend.persist(self._register, settings.lease)
         await backend.persist(backend.store.revive, settings.run_routes)
+        metrics.look_for_sdk()
         backend.worker = self
         self._loops.keep_running(self.claims.keep)
         self._intake_loop.keep_running(self.intake.run)
