@@ -62,6 +62,12 @@ async def nap_once(seconds: float) -> int:
 
 
 @app.workflow
+async def nap_thrice() -> None:
+    for _ in range(3):
+        await nap(NAP)
+
+
+@app.workflow
 async def nap_together(count: int, seconds: float) -> list[int]:
     return await asyncio.gather(*(nap(seconds) for _ in range(count)))
 
@@ -109,17 +115,21 @@ async def idle(worker: Worker) -> Row:
 
 
 async def full_slots(worker: Worker, count: int) -> Row:
-    inputs = iter(range(count))
+    inputs = iter(range(runs := count // 3))
 
     async def lane() -> None:
         for _ in inputs:
-            await client.run(nap_once, NAP)
+            await client.run(nap_thrice)
 
     async with worker() as client:
         await client.run(nap_together, CONCURRENCY, NAP)
         seconds = await timed(asyncio.gather(*(lane() for _ in range(3 * CONCURRENCY))))
     return at_least(
-        "activities of 100 ms, against the slots' limit", count / seconds, CONCURRENCY / NAP, 0.85, "a second"
+        "activities of 100 ms, against the slots' limit",
+        3 * runs / seconds,
+        CONCURRENCY / NAP,
+        0.85,
+        "a second",
     )
 
 

@@ -68,3 +68,9 @@ def test_the_runbook_covers_every_finding():
 def test_every_option_is_documented():
     for page, options in ("activities", ActivityOptions), ("runs", WorkflowOptions):
         assert not [each for each in options.__optional_keys__ if f"`{each}`" not in read(page)]
+
+
+def test_the_tests_that_the_guarantees_name_exist():
+    named = re.findall(r"`(\S+\.py)::(\w+)`", read("guarantees"))
+    assert named
+    assert not [name for path, name in named if f"def {name}(" not in (ROOT / "tests" / path).read_text()]
