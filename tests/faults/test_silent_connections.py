@@ -1,6 +1,7 @@
 """Connections that say nothing more and never close, as after a failover or behind a forgetful firewall."""
 
 import asyncio
+import gc
 
 import aio_pika
 import asyncpg
@@ -133,3 +134,18 @@ async def test_a_queue_that_does_not_answer_holds_up_no_work(shop, monkeypatch):
     async with asyncio.timeout(LONG), shop.worker(concurrency=1) as client:
         for run in [await shop.order(client, id) for id in "ab"]:
             await shop.ships_once(run)
+
+
+async def test_a_look_that_is_ended_while_it_connects_leaves_no_error_behind(store, store_url, caplog):
+    async with store._database._connection() as connection:
+        for turns in range(12):
+            watch = silence.Watch(store_url, connection, lambda: None)
+            watch.end()
+            before = asyncio.all_tasks()
+            watch._begin_looking()
+            for _ in range(turns):
+                await asyncio.sleep(0)
+            watch.end()
+            await eventually(lambda before=before: asyncio.all_tasks() <= before)
+    gc.collect()
+    assert "never retrieved" not in caplog.text

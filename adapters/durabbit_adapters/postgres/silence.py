@@ -35,7 +35,8 @@ class Watch:
     async def _look(self) -> None:
         in_vain = 0
         try:
-            while (in_vain := 0 if await self._shows_life() else in_vain + 1) < _LOOKS:
+            # Cancelled as it connects, asyncpg leaves a future behind whose error is logged.
+            while (in_vain := 0 if await asyncio.shield(self._shows_life()) else in_vain + 1) < _LOOKS:
                 await asyncio.sleep(_LOOK_SECONDS)
             self._connection.terminate()
         except asyncpg.InterfaceError:  # It has closed meanwhile.
