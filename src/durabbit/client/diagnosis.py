@@ -7,8 +7,8 @@ from durabbit.backend.backend import Backend
 from durabbit.client import description
 from durabbit.diagnostics import antipatterns, findings
 from durabbit.diagnostics.findings import Finding
+from durabbit.history import bursts
 from durabbit.history import events as ev
-from durabbit.history.bursts import BurstDetector
 from durabbit.history.relatives import Relatives
 from durabbit.ports.store import Run
 from durabbit.values import Status
@@ -19,14 +19,12 @@ _CHILDREN_LOOKED_AT = 20
 
 async def diagnose(backend: Backend, run: Run) -> list[Finding]:
     """What keeps it from moving comes first."""
-    events, detector = await steering.history(backend, run), BurstDetector()
-    for event in events:
-        detector.observe(event)
+    events = await steering.history(backend, run)
     started = events[0]
     assert isinstance(started, ev.RunStarted)
     holding_back = [*await obstacles(backend, run), *await _obstacles_of_children(backend, run, events)]
     holding_back += _set_aside(events) if run.outcome is None else []
-    return [*holding_back, *antipatterns.of_history(started, detector.worst, len(events))]
+    return [*holding_back, *antipatterns.of_history(started, bursts.worst_of(events), len(events))]
 
 
 def _set_aside(events: list[ev.Event]) -> list[Finding]:

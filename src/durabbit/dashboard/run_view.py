@@ -15,10 +15,11 @@ from durabbit.dashboard.timeline import OPEN, Step
 from durabbit.dashboard.waits import Wait
 from durabbit.diagnostics import antipatterns
 from durabbit.diagnostics.findings import Finding
+from durabbit.history import bursts
 from durabbit.history import events as ev
-from durabbit.history.bursts import BurstDetector
 from durabbit.patterns.machines.image import Image
 from durabbit.ports.store import Run
+from durabbit.telemetry import spans
 
 _LASTING_STEPS = 10
 
@@ -73,12 +74,10 @@ async def read(backend: Backend, run: Run, *, before: int | None, whole: bool) -
 
 
 async def _findings(backend: Backend, recent: Recent) -> list[Finding]:
-    run, detector = recent.run, BurstDetector()
-    for event in recent.events:
-        detector.observe(event)
+    run = recent.run
     length = run.seq - run.base + recent.unseen
     obstacles = await diagnosis.obstacles(backend, run)
-    return [*obstacles, *antipatterns.of_history(recent.started, detector.worst, length)]
+    return [*obstacles, *antipatterns.of_history(recent.started, bursts.worst_of(recent.events), length)]
 
 
 def _latest_page(recent: Recent, steps: list[Step]) -> TimelinePage:
@@ -105,5 +104,4 @@ def _with_axis(steps: list[Step], end: datetime, start: int, stop: int | None) -
 
 def _trace_id(recent: Recent) -> str | None:
     entered = (event.trace for event in recent.events if isinstance(event, ev.RunEntered))
-    parts = (recent.started.trace or next(entered, None) or {}).get("traceparent", "").split("-")
-    return parts[1] if len(parts) > 1 and parts[1].isalnum() else None
+    return spans.trace_id(recent.started.trace or next(entered, None))

@@ -1,6 +1,7 @@
 """Notices a run that schedules a burst of activities."""
 
 from collections import OrderedDict
+from collections.abc import Iterable
 from datetime import datetime, timedelta
 
 from durabbit.history import events as ev
@@ -27,3 +28,10 @@ class BurstDetector:
                     recent.popitem(last=False)
                 if len(recent) >= (self.worst.count + 1 if self.worst else ACTIVITIES):
                     self.worst = ev.Burst(len(recent), since, event.at, event.name)
+
+
+def worst_of(events: Iterable[ev.Event]) -> ev.Burst | None:
+    detector = BurstDetector()
+    for event in events:
+        detector.observe(event)
+    return detector.worst

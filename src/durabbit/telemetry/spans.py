@@ -85,7 +85,8 @@ def current() -> Carrier | None:
 
 
 def trace_id(carrier: Carrier | None) -> str | None:
-    return carrier["traceparent"].split("-")[1] if carrier and "traceparent" in carrier else None
+    parts = (carrier or {}).get("traceparent", "").split("-")
+    return parts[1] if len(parts) > 1 and parts[1].isalnum() else None
 
 
 def _nanoseconds(moment: datetime | None) -> int | None:
