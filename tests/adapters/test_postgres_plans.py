@@ -8,6 +8,7 @@ from durabbit_adapters.postgres import database
 from durabbit.ports.registry import store_for
 from durabbit.ports.store import Admission, Lease, Peer, Post, Requeue, Settlement, Step
 from durabbit.testing.contracts.rows import APP, FUTURE, HOME, HOUR, NEVER, PAST, WORK, new_run, new_task
+from scripts.postgresql import PostgreSQL
 
 LATER = FUTURE + HOUR
 BATCH = 40
@@ -69,10 +70,17 @@ class Meter:
         return rows
 
 
+@pytest.fixture(scope="module")
+def undisturbed_url(tmp_path_factory):
+    """On a shared server, other tests' DDL can make a session plan its statements again at any moment."""
+    with PostgreSQL(tmp_path_factory.mktemp("plans") / "store") as server:
+        yield server.url
+
+
 @pytest.fixture
-async def metered(postgres_url):
+async def metered(undisturbed_url):
     """A store on new tables in one transaction, where no autovacuum has its statements planned again."""
-    store = store_for(postgres_url)
+    store = store_for(undisturbed_url)
     await store.open()
     async with store._database._connection() as connection:
         meter = Meter(connection)
