@@ -11,7 +11,8 @@ from durabbit.errors import ConfigurationError, Unavailable
 
 _CONNECT_SECONDS = 10
 _OPEN_SECONDS = 3
-_STEADY_SECONDS = 5
+_PROBE_SECONDS = 5.0
+_ANSWER_SECONDS = 10
 _HOLD_UP_SECONDS = 5.0
 _SHORTEST_PAUSE = 0.05
 _LONGEST_PAUSE = 1.0
@@ -50,12 +51,18 @@ class Keeper(Generic[LinkT]):
         nodes: Iterable[Callable[[], LinkT]],
         explained: Callable[[object], ConfigurationError | Unavailable],
         on_link: Callable[[], Awaitable[None]] | None = None,
+        probe: Callable[[LinkT], Awaitable[None]] | None = None,
     ) -> None:
-        """Each of `nodes` makes a link to one node. `server` names them all in the log."""
+        """Each of `nodes` makes a link to one node. `server` names them all in the log.
+
+        `probe` asks something of the broker every few seconds. If that fails or is late, the link is replaced,
+        which finds a connection that has gone silent long before heartbeats do.
+        """
         self.link: LinkT | None = None
         self._nodes = deque(nodes)
         self._explained = explained
         self._on_link = on_link
+        self._probe = probe
         self._outage = OutageLog(server)
         self._pause = _SHORTEST_PAUSE
         self._linked = asyncio.Event()
@@ -100,8 +107,7 @@ class Keeper(Generic[LinkT]):
             link = self._nodes[0]()
             self._nodes.rotate(-1)
             try:
-                connecting = asyncio.wait_for(link.connect(), _CONNECT_SECONDS)
-                [failure] = await asyncio.gather(connecting, return_exceptions=True)
+                failure = await _failure_of(link.connect(), _CONNECT_SECONDS)
                 if not failure:
                     return self._explained(await self._hold(link))
                 errors.append(self._explained(failure))
@@ -112,6 +118,7 @@ class Keeper(Generic[LinkT]):
         return max(errors, key=lambda error: isinstance(error, ConfigurationError))
 
     async def _hold(self, link: LinkT) -> object:
+        """Returns why the link has ended."""
         self.link = link
         self._linked.set()
         if self._on_link:
@@ -120,6 +127,15 @@ class Keeper(Generic[LinkT]):
             self._first_try.set_result(None)
         if not link.broken.done():
             self._outage.back()
-        if not (await asyncio.wait([link.broken], timeout=_STEADY_SECONDS))[0]:
+        while not (await asyncio.wait([link.broken], timeout=_PROBE_SECONDS))[0]:
             self._pause = _SHORTEST_PAUSE
-        return await asyncio.shield(link.broken)
+            failure = self._probe and await _failure_of(self._probe(link), _ANSWER_SECONDS)
+            if failure and not link.broken.done():
+                return failure
+        return link.broken.result()
+
+
+async def _failure_of(call: Awaitable[None], seconds: float) -> BaseException | None:
+    """Even a CancelledError, which aiormq raises in the calls that wait on a connection that closes."""
+    [failure] = await asyncio.gather(asyncio.wait_for(call, seconds), return_exceptions=True)
+    return failure

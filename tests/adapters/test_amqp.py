@@ -8,7 +8,8 @@ from urllib.parse import urlsplit
 
 import aio_pika
 import pytest
-from durabbit_adapters.amqp import link, transport
+from durabbit_adapters import keeper
+from durabbit_adapters.amqp import link
 
 from durabbit import ConfigurationError, Unavailable
 from durabbit.testing.contracts.transport import QUEUE, Process
@@ -130,7 +131,7 @@ async def test_a_consumer_makes_its_deleted_queue_again(amqp, broker, caplog):
 
 async def test_a_process_that_only_listens_outlives_a_deleted_exchange(amqp, broker, monkeypatch):
     ada = await amqp.join()
-    monkeypatch.setattr(transport, "_REBIND_SECONDS", 0.2)
+    monkeypatch.setattr(keeper, "_PROBE_SECONDS", 0.2)
     bob = await amqp.join()
     await bob.consume()
     await broker.channel.exchange_delete(broker.exchange)
@@ -151,7 +152,7 @@ async def test_pausing_in_a_stream_of_messages_strands_none(amqp):
 async def test_each_reconnection_restores_the_address_and_one_consumer(
     amqp, broker, proxy, caplog, monkeypatch
 ):
-    monkeypatch.setattr(transport, "_LONGEST_PAUSE", 0.05)
+    monkeypatch.setattr(keeper, "_LONGEST_PAUSE", 0.05)
     ada, bob = await amqp.join(), await amqp.join(proxy.url)
     await bob.consume()
     for n in (1, 2):
@@ -169,7 +170,7 @@ async def test_each_reconnection_restores_the_address_and_one_consumer(
 
 
 async def test_a_queue_with_other_arguments_is_named_and_floods_no_log(amqp, broker, caplog, monkeypatch):
-    monkeypatch.setattr(transport, "_LONGEST_PAUSE", 0.01)
+    monkeypatch.setattr(keeper, "_LONGEST_PAUSE", 0.01)
     await broker.channel.declare_queue(broker.name(), durable=True)
     ada, failures = await amqp.join(), []
 
@@ -187,8 +188,8 @@ async def test_a_queue_with_other_arguments_is_named_and_floods_no_log(amqp, bro
 async def test_a_broker_that_does_not_answer_holds_up_neither_open_nor_close(
     amqp, proxy, caplog, monkeypatch
 ):
-    monkeypatch.setattr(transport, "_OPEN_SECONDS", 0.05)
-    monkeypatch.setattr(transport, "_CONNECT_SECONDS", 3600)
+    monkeypatch.setattr(keeper, "_OPEN_SECONDS", 0.05)
+    monkeypatch.setattr(keeper, "_CONNECT_SECONDS", 3600)
     monkeypatch.setattr(link, "_CLOSE_SECONDS", 0.05)
     proxy.hold_replies()
     await (await amqp.join(proxy.url)).close()
@@ -206,7 +207,7 @@ async def test_a_close_at_any_moment_leaves_nothing_running(amqp, phase, monkeyp
             await asyncio.wait([opening], timeout=0.001 * 1.5**moment)
         else:
             await opening
-            ada.transport._link.fail("a test broke it")
+            ada.transport._keeper.link.fail("a test broke it")
             for _ in range(3 * moment):
                 await asyncio.sleep(0)
         opening.cancel()

@@ -7,7 +7,6 @@ import aio_pika
 import asyncpg
 import pytest
 from durabbit_adapters import keeper
-from durabbit_adapters.amqp import transport
 from durabbit_adapters.postgres import PostgresStore, database, silence
 
 import durabbit
@@ -24,8 +23,8 @@ LONG = 20
 def impatient(monkeypatch):
     monkeypatch.setattr(silence, "_LOOK_SECONDS", 0.4)
     monkeypatch.setattr(database, "_RELEASE_SECONDS", 0.4)
-    monkeypatch.setattr(transport, "_REBIND_SECONDS", 0.2)
-    monkeypatch.setattr(transport, "_ANSWER_SECONDS", 2)
+    monkeypatch.setattr(keeper, "_PROBE_SECONDS", 0.2)
+    monkeypatch.setattr(keeper, "_ANSWER_SECONDS", 2)
 
 
 @pytest.fixture
@@ -129,7 +128,7 @@ async def test_a_queue_that_does_not_answer_holds_up_no_work(shop, monkeypatch):
         return await (consume(queue, *args, **kwargs) if queue.exclusive else asyncio.Future())
 
     monkeypatch.setattr(aio_pika.Queue, "consume", unanswered)
-    monkeypatch.setattr(transport, "_OPEN_SECONDS", 1)
+    monkeypatch.setattr(keeper, "_OPEN_SECONDS", 1)
     monkeypatch.setattr(keeper, "_HOLD_UP_SECONDS", 0.2)
     async with asyncio.timeout(LONG), shop.worker(concurrency=1) as client:
         for run in [await shop.order(client, id) for id in "ab"]:

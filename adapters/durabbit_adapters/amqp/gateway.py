@@ -23,11 +23,10 @@ from durabbit.ports.gateway import Outcome, Request
 from durabbit.telemetry.logs import log
 from durabbit.values import storable
 from durabbit.worker.host import Host
-from durabbit_adapters.amqp import addresses
+from durabbit_adapters.amqp import addresses, causes
 from durabbit_adapters.amqp.bodies import PERSISTENT, Outgoing, copyable
 from durabbit_adapters.amqp.gateway_link import GatewayLink
 from durabbit_adapters.amqp.topology import PARKED, Topology
-from durabbit_adapters.amqp.transport import _refusal
 from durabbit_adapters.keeper import Keeper
 
 REPLIES = "replies"
@@ -235,9 +234,9 @@ def _nodes(broker: str) -> list[str]:
 
 
 def _explained(broker: str, cause: object) -> ConfigurationError | Unavailable:
-    if reason := _refusal(cause):
+    if reason := causes.refusal(cause):
         return ConfigurationError(f"RabbitMQ at {broker} cannot be used: {reason}")
-    return Unavailable(f"RabbitMQ at {broker} is away: {str(cause) or type(cause).__name__}")
+    return Unavailable(f"RabbitMQ at {broker} is away: {causes.text(cause)}")
 
 
 def _one_for_each_queue(inlets: list[Inlet]) -> list[Inlet]:

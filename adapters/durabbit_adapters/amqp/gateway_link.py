@@ -14,10 +14,10 @@ from aiormq.abc import AbstractChannel, AbstractConnection, DeliveredMessage
 from aiormq.exceptions import ChannelAccessRefused, ChannelNotFoundEntity, PublishError
 
 from durabbit.errors import ConfigurationError, Error, NotFound, Unavailable
+from durabbit_adapters.amqp import causes
 from durabbit_adapters.amqp.bodies import Outgoing
 from durabbit_adapters.amqp.frames import MendingFactory
 from durabbit_adapters.amqp.topology import DEAD, Topology
-from durabbit_adapters.amqp.transport import _is_ours
 
 T = TypeVar("T")
 
@@ -41,7 +41,7 @@ class GatewayLink:
         await asyncio.shield(self._spawn(self._connect()))
 
     async def _connect(self) -> None:
-        _is_ours.set(True)
+        causes.quieten_aiormq()
         # A memory or disk alarm blocks a connection that publishes, so consuming has its own.
         self._inbound, self._outbound = (
             await self._connection("consumer"),
@@ -158,7 +158,7 @@ class GatewayLink:
         except (Error, TypeError, ValueError):
             raise
         except Exception as error:  # When a connection closes, aiormq raises even a bare Exception.
-            raise Unavailable(f"RabbitMQ failed: {str(error) or type(error).__name__}") from None
+            raise Unavailable(f"RabbitMQ failed: {causes.text(error)}") from None
 
 
 def _cause(future: asyncio.Future[Any]) -> object:

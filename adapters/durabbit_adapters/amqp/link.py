@@ -54,9 +54,10 @@ class _Delivery:
 
 
 class Link:
-    def __init__(self, wiring: Wiring, address: str) -> None:
+    def __init__(self, url: str, wiring: Wiring, address: str) -> None:
         self.broken: asyncio.Future[object] = asyncio.get_running_loop().create_future()
         """Resolves to the cause."""
+        self._url = url
         self._wiring = wiring
         self._address = address
         self._topology = Topology(wiring.app)
@@ -66,9 +67,9 @@ class Link:
         self._consumers: dict[str, str] = {}
         self._declaring = asyncio.Lock()
 
-    async def connect(self, url: str) -> None:
+    async def connect(self) -> None:
         # Cancelled in the middle of a handshake, aiormq leaves tasks behind, so `close` lets this end first.
-        self._connecting = asyncio.create_task(self._connect(url))
+        self._connecting = asyncio.create_task(self._connect(self._url))
         await asyncio.shield(self._connecting)
 
     async def _connect(self, url: str) -> None:
@@ -88,6 +89,7 @@ class Link:
         await self._own.consume(self._on_own_message, no_ack=True)
 
     async def bind_address(self) -> None:
+        """A deleted exchange takes its bindings with it, and the broker tells nobody."""
         await self._own.bind(self._topology.exchange, self._address)
 
     async def _channel(self, url: str, role: str) -> AbstractChannel:
