@@ -15,6 +15,7 @@ ChoiceT = TypeVar("ChoiceT", bound=StrEnum)
 MAX_ID_BYTES = 1000
 MAX_REASON_CHARACTERS = 2000
 MAX_SECONDS = timedelta(days=365_000).total_seconds()
+_MAX_COUNT = 2**63 - 1
 _BROKER_SAFE = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.:-]{0,99}")
 _UNITS = {
     spelling: length
@@ -32,7 +33,16 @@ _NUMBER = r"\d+(?:\.\d*)?|\.\d+"
 _PART = re.compile(rf"({_NUMBER})\s*({'|'.join(_UNITS)})(?![a-z])\s*")
 _MAX_DURATION_CHARACTERS = 100
 
-_brief = reprlib.Repr()
+
+class _Brief(reprlib.Repr):
+    def repr_int(self, number: int, level: int) -> str:
+        if abs(number) < 10**self.maxlong:
+            return repr(number)
+        # Python refuses to write one of thousands of digits.
+        return f"<a {'negative ' if number < 0 else ''}number of over {self.maxlong} digits>"
+
+
+_brief = _Brief()
 _brief.maxstring = _brief.maxother = 200
 quoted = _brief.repr
 """For an error about a value that may be of any size."""
@@ -119,10 +129,11 @@ TokenHandling: TypeAlias = CancellationTokenHandling | Literal["ignore", "throw"
 
 
 def token_handling_of(value: object) -> CancellationTokenHandling:
+    typed = quoted(value) if type(value) is int else str(value).strip().upper()
     for each in CancellationTokenHandling:
-        if str(value).strip().upper() in (each.name, str(each.value)):
+        if typed in (each.name, str(each.value)):
             return each
-    raise ConfigurationError(f"token_handling must be IGNORE (0) or THROW (1), not {value!r}")
+    raise ConfigurationError(f"token_handling must be IGNORE (0) or THROW (1), not {quoted(value)}")
 
 
 def choice(kind: type[ChoiceT], value: object, what: str) -> ChoiceT:
@@ -137,10 +148,10 @@ def seconds(value: object, what: str, *, zero: bool = False) -> float:
     if isinstance(value, timedelta):
         value = value.total_seconds()
     if isinstance(value, bool) or not isinstance(value, int | float):
-        raise ConfigurationError(f"{what} must be a number of seconds or a timedelta, not {value!r}")
+        raise ConfigurationError(f"{what} must be a number of seconds or a timedelta, not {quoted(value)}")
     if value < 0 or value > MAX_SECONDS or math.isnan(value) or (value == 0 and not zero):
         least = "zero or more" if zero else "more than zero"
-        raise ConfigurationError(f"{what} must be {least} and under 1,000 years, not {value!r} seconds")
+        raise ConfigurationError(f"{what} must be {least} and under 1,000 years, not {quoted(value)} seconds")
     return float(value)
 
 
@@ -156,7 +167,9 @@ def read_duration(typed: str) -> float:
 
 def per_second(value: object, what: str) -> float:
     if isinstance(value, bool) or not isinstance(value, int | float) or not 1 / MAX_SECONDS < value < 1e12:
-        raise ConfigurationError(f"{what} must be a number of starts a second above zero, not {value!r}")
+        raise ConfigurationError(
+            f"{what} must be a number of starts a second above zero, not {quoted(value)}"
+        )
     return float(value)
 
 
@@ -170,7 +183,9 @@ def duration_text(seconds: float) -> str:
 
 def count(value: object, what: str, *, least: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, int) or value < least:
-        raise ConfigurationError(f"{what} must be a whole number of {least} or more, not {value!r}")
+        raise ConfigurationError(f"{what} must be a whole number of {least} or more, not {quoted(value)}")
+    if value > _MAX_COUNT:
+        raise ConfigurationError(f"{what} must be at most {_MAX_COUNT}, not {quoted(value)}")
     return value
 
 
