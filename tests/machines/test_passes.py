@@ -3,10 +3,12 @@
 import asyncio
 from dataclasses import dataclass
 
+import msgspec
 import pytest
 import tenacity
 
 import durabbit
+from durabbit.patterns import by_name
 from durabbit.patterns.machines import passes
 from tests.machines.kit import HOUR, Kit, broken, failure, place, queued, replayed_environment, rests, started
 from tests.support.crashes import crash_at_every_write
@@ -34,6 +36,13 @@ def log_events(machine):
         log.append(durabbit.activity_info().error)
 
     return log
+
+
+def test_the_options_of_an_action_are_checked_once_and_nothing_more_is_stored():
+    call = by_name.Call("pack", {"timeout": 5})
+    before = msgspec.json.encode(call)
+    assert call.activity is call.activity and call.activity._settings.timeout == 5
+    assert msgspec.json.encode(call) == before
 
 
 async def test_actions_run_in_order_and_none_keeps_the_data(kit):

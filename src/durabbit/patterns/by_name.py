@@ -1,6 +1,7 @@
 """An activity or a workflow as data, which a workflow can call without its code and without its types."""
 
 import dataclasses
+from functools import cached_property
 from typing import Any
 
 import msgspec
@@ -14,11 +15,16 @@ from durabbit.definitions.workflow import Workflow
 _IN_CODE_ONLY = ("name", "retry", "raises", "overridden")
 
 
-class Call(Struct, omit_defaults=True):
+class Call(Struct, omit_defaults=True, dict=True):
     name: str
     options: dict[str, Any] = {}
     """Those that differ from the defaults."""
     is_workflow: bool = False
+
+    @cached_property
+    def activity(self) -> Activity[..., Raw]:
+        """Kept, since a machine makes the same calls again and again, and checking options is slow."""
+        return _ACTIVITY._under(_settings(ActivitySettings(name=self.name), self))
 
 
 def stored(definition: Activity[..., Any] | Workflow[..., Any]) -> Call:
@@ -35,15 +41,11 @@ async def _on_raw_values(*args: Any) -> Raw:
     raise NotImplementedError
 
 
-def activity(call: Call) -> Activity[..., Raw]:
-    return _ACTIVITY._under(_settings(ActivitySettings(name=call.name), call))
-
-
 def definition(call: Call) -> Activity[..., Raw] | Workflow[..., Raw]:
     return (
         _WORKFLOW._under(_settings(WorkflowSettings(name=call.name), call))
         if call.is_workflow
-        else activity(call)
+        else call.activity
     )
 
 

@@ -18,7 +18,7 @@ from msgspec import Raw, structs
 from durabbit.errors import ActivityFailed, PayloadTooLarge
 from durabbit.history import events as ev
 from durabbit.history.failures import Failure
-from durabbit.patterns import by_name, private
+from durabbit.patterns import private
 from durabbit.patterns.by_name import Call
 from durabbit.patterns.machines.blueprint import AUTOMATIC, Transition
 from durabbit.patterns.machines.image import (
@@ -261,9 +261,8 @@ class Pass:
         )
         where = f"{call.name!r} failed" + (f" in state {occasion.state!r}" if occasion.state else "")
         try:
-            activity = by_name.activity(call)
-            args, _ = activity._signature.encode([data], {}, self._process.limit)
-            return await private.call_encoded(activity, args, occasion=occasion)
+            args, _ = call.activity._signature.encode([data], {}, self._process.limit)
+            return await private.call_encoded(call.activity, args, occasion=occasion)
         except ActivityFailed as error:
             failure = Failure(error.error_type, error.message, error.traceback, error._answer)
             raise _Failed(Setback(where, failure, call.name, error.attempts)) from None
