@@ -69,6 +69,11 @@ async def elsewhere() -> None:
 
 
 @app.workflow
+async def delegating() -> None:
+    await asyncio.gather(elsewhere.options(id="far")(), durabbit.Signal("paid", int).receive())
+
+
+@app.workflow
 async def fan_out() -> None:
     await asyncio.gather(*(echo.options(queue="reports")(number) for number in range(60)))
 

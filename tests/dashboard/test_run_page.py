@@ -123,6 +123,24 @@ def noting(read, sizes, size_of):
     return noted
 
 
+async def test_its_findings_are_those_of_diagnose(env, start, visitor):
+    run = await start(shop.delegating, "r")
+    await run.signal("paid", "five")
+    await env.advance(0)
+    found, shown = await run.diagnose(), (await visitor.open("run?id=r")).part("findings")
+    assert [each.kind for each in found] == ["no_worker", "signal_set_aside"]
+    assert all(each.message in shown for each in found)
+
+
+async def test_it_reads_the_tasks_and_the_workers_once(env, start, visitor, monkeypatch):
+    await start(shop.elsewhere, "r")
+    store, reads = env._backend.store, []
+    for name in ("tasks", "workers"):
+        monkeypatch.setattr(store, name, noting(getattr(store, name), reads, lambda _, name=name: name))
+    await visitor.open("run?id=r")
+    assert sorted(reads) == ["tasks", "workers"]
+
+
 async def test_a_long_history_opens_on_its_end_and_pages_back_to_its_start(stack, monkeypatch):
     async with stack.app(shop.app).worker() as client:
         await reaches(await client.start(shop.ticking.options(id="long"), 5000), "timer_fired", 5000)

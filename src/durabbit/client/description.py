@@ -1,6 +1,7 @@
 """What a run is doing, for people and scripts."""
 
 import contextlib
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 
@@ -77,7 +78,7 @@ async def describe(backend: Backend, run: Run) -> RunInfo:
     if run.outcome is not None:
         return summary(run)
     tasks = await backend.store.tasks(run.run_id)
-    notes = [*map(_no_worker, await unserved(backend, run, tasks)), *unreadable_tasks(tasks)]
+    notes = [*map(_no_worker, unserved(run, tasks, await backend.served_routes())), *unreadable_tasks(tasks)]
     info = replace(summary(run), activities=pending_activities(tasks), notes=notes)
     with contextlib.suppress(ConfigurationError):  # Then it is stalled, and says so.
         for started in map(ev.decode, await backend.store.events(run.run_id, run.base, 1)):
@@ -89,10 +90,9 @@ async def describe(backend: Backend, run: Run) -> RunInfo:
     return info
 
 
-async def unserved(backend: Backend, run: Run, tasks: list[Task]) -> list[Route]:
+def unserved(run: Run, tasks: list[Task], served: Iterable[str]) -> list[Route]:
     needed = {run.route, *(task.route for task in tasks if task.holder is None)}
-    served = map(Route.parse, await backend.served_routes())
-    return sorted({Route.parse(route).announced for route in needed}.difference(served))
+    return sorted({Route.parse(route).announced for route in needed}.difference(map(Route.parse, served)))
 
 
 def pending_activities(tasks: list[Task]) -> list[PendingActivity]:

@@ -1,5 +1,6 @@
 """Why a run is not moving, and what in its history will hurt."""
 
+from collections.abc import Collection
 from itertools import islice
 
 from durabbit.backend import steering
@@ -10,7 +11,7 @@ from durabbit.diagnostics.findings import Finding
 from durabbit.history import bursts
 from durabbit.history import events as ev
 from durabbit.history.relatives import Relatives
-from durabbit.ports.store import Run
+from durabbit.ports.store import Run, Task
 from durabbit.values import Status
 
 _FAILURES_WORTH_TELLING = 2
@@ -18,13 +19,30 @@ _CHILDREN_LOOKED_AT = 20
 
 
 async def diagnose(backend: Backend, run: Run) -> list[Finding]:
-    """What keeps it from moving comes first."""
     events = await steering.history(backend, run)
     started = events[0]
     assert isinstance(started, ev.RunStarted)
-    holding_back = [*await obstacles(backend, run), *await _obstacles_of_children(backend, run, events)]
-    holding_back += _set_aside(events) if run.outcome is None else []
-    return [*holding_back, *antipatterns.of_history(started, bursts.worst_of(events), len(events))]
+    tasks = await backend.store.tasks(run.run_id) if run.outcome is None else []
+    served = await backend.served_routes()
+    return await findings_of(backend, run, started, events, length=len(events), tasks=tasks, served=served)
+
+
+async def findings_of(
+    backend: Backend,
+    run: Run,
+    started: ev.RunStarted,
+    events: list[ev.Event],
+    *,
+    length: int,
+    tasks: list[Task],
+    served: Collection[str],
+) -> list[Finding]:
+    """What keeps it from moving comes first. `events` may be only the last of a history of this `length`."""
+    hurting = antipatterns.of_history(started, bursts.worst_of(events), length)
+    if run.outcome is not None:
+        return hurting
+    in_children = await _obstacles_of_children(backend, events, served)
+    return [*_obstacles(run, tasks, served), *in_children, *_set_aside(events), *hurting]
 
 
 def _set_aside(events: list[ev.Event]) -> list[Finding]:
@@ -32,25 +50,25 @@ def _set_aside(events: list[ev.Event]) -> list[Finding]:
     return [findings.signal_set_aside(each) for each in last.values() if isinstance(each, ev.SignalSetAside)]
 
 
-async def _obstacles_of_children(backend: Backend, run: Run, events: list[ev.Event]) -> list[Finding]:
+async def _obstacles_of_children(
+    backend: Backend, events: list[ev.Event], served: Collection[str]
+) -> list[Finding]:
     relatives, found = Relatives(), []
-    for event in events if run.outcome is None else ():
+    for event in events:
         relatives.observe(event)
     for call in islice(relatives.children.values(), _CHILDREN_LOOKED_AT):
-        if child := await backend.store.find(backend.app, call.id):
-            found += [findings.in_child(each, call.id) for each in await obstacles(backend, child)]
+        if (child := await backend.store.find(backend.app, call.id)) and child.outcome is None:
+            tasks = await backend.store.tasks(child.run_id)
+            found += [findings.in_child(each, call.id) for each in _obstacles(child, tasks, served)]
     return found
 
 
-async def obstacles(backend: Backend, run: Run) -> list[Finding]:
-    if run.outcome is not None:
-        return []
-    tasks = await backend.store.tasks(run.run_id)
+def _obstacles(run: Run, tasks: list[Task], served: Collection[str]) -> list[Finding]:
     found = [findings.paused()] if run.status == Status.PAUSED else []
     if run.stall:
         found.append(findings.stalled(run.stall))
     found.extend(map(findings.stalled, description.unreadable_tasks(tasks)))
-    for route in await description.unserved(backend, run, tasks):
+    for route in description.unserved(run, tasks, served):
         found.append(findings.no_worker(route.noun, route.name, route.queue))
     worst_last = sorted(description.pending_activities(tasks), key=lambda activity: activity.attempt)
     for activity in {each.name: each for each in worst_last}.values():

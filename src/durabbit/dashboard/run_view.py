@@ -13,9 +13,7 @@ from durabbit.dashboard.excerpts import Recent
 from durabbit.dashboard.fleet import Fleet
 from durabbit.dashboard.timeline import OPEN, Step
 from durabbit.dashboard.waits import Wait
-from durabbit.diagnostics import antipatterns
 from durabbit.diagnostics.findings import Finding
-from durabbit.history import bursts
 from durabbit.history import events as ev
 from durabbit.patterns.machines.image import Image
 from durabbit.ports.store import Run
@@ -58,12 +56,16 @@ async def read(backend: Backend, run: Run, *, before: int | None, whole: bool) -
     image = processes.image_of(recent)
     run, steps = recent.run, timeline.steps(recent.entries)
     tasks = await backend.store.tasks(run.run_id) if run.outcome is None else []
+    fleet, length = await Fleet.read(backend), run.seq - run.base + recent.unseen
+    findings = await diagnosis.findings_of(
+        backend, run, recent.started, recent.events, length=length, tasks=tasks, served=fleet.serving
+    )
     return RunView(
         recent=recent,
         info=description.summary(run),
         outcome=ev.decode(run.outcome) if run.outcome else None,
-        waits=waits.of(recent, steps, tasks, image, await Fleet.read(backend)),
-        findings=await _findings(backend, recent),
+        waits=waits.of(recent, steps, tasks, image, fleet),
+        findings=findings,
         cancellation=cancellation.path_of(recent, steps),
         image=image,
         diagram=diagram.draw(image.blueprint) if image else None,
@@ -71,13 +73,6 @@ async def read(backend: Backend, run: Run, *, before: int | None, whole: bool) -
         signals=sorted({event.name for event in recent.events if isinstance(event, ev.SignalReceived)}),
         trace_id=_trace_id(recent),
     )
-
-
-async def _findings(backend: Backend, recent: Recent) -> list[Finding]:
-    run = recent.run
-    length = run.seq - run.base + recent.unseen
-    obstacles = await diagnosis.obstacles(backend, run)
-    return [*obstacles, *antipatterns.of_history(recent.started, bursts.worst_of(recent.events), length)]
 
 
 def _latest_page(recent: Recent, steps: list[Step]) -> TimelinePage:
