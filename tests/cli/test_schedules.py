@@ -58,6 +58,20 @@ async def test_a_backfill_reads_its_dates_in_the_schedules_zone(cli, client):
     assert await eventually(backfilled) == [f"2024-{day}T15:30:00Z" for day in ("02-29", "03-01", "03-02")]
 
 
+async def test_an_unreadable_schedule_is_listed_with_the_others_and_can_be_deleted(cli, idle):
+    (await cli("schedule", "create", "sound", "tally", *YEARLY)).succeeded()
+    await idle._backend.store.save_schedule(idle._backend.app, "damaged", 0, b"?", None, [])
+    listing = await cli("schedule", "list")
+    _, damaged, sound = listing.succeeded().splitlines()
+    assert damaged.split() == ["damaged", "unreadable"] and "Europe/Berlin" in sound
+    assert "schedule 'damaged' cannot be read" in listing.err
+    damaged, sound = (await cli("schedule", "list", "--json")).json()
+    assert "cannot be read" in damaged["error"] and sound["error"] is None
+    assert "cannot be read" in (await cli("schedule", "describe", "damaged")).error()
+    assert (await cli("schedule", "delete", "damaged", "--json")).json() == damaged
+    assert (await cli("schedule", "list", "--json")).json() == [sound]
+
+
 async def test_the_apps_name_is_enough_once_it_has_a_schedule(cli, idle):
     (await cli("schedule", "create", "s", "tally", *YEARLY)).succeeded()
     assert "was paused" in (await cli("schedule", "-A", "unnamed", "pause", "s")).succeeded()

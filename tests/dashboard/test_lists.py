@@ -74,6 +74,14 @@ async def test_schedules_are_listed_and_steered(env, visitor):
     assert (await visitor.submit("schedules?id=gone&act=pause")).status == 404
 
 
+async def test_an_unreadable_schedule_hides_no_other(env, visitor):
+    await env._backend.store.save_schedule(env._backend.app, "damaged", 0, b"?", None, [])
+    await env.schedule("sound", shop.listener, every=3600)
+    damaged, sound = (await visitor.open("schedules")).rows
+    assert damaged.startswith("unreadable damaged") and "cannot be read" in damaged
+    assert sound.startswith("active sound")
+
+
 async def test_schedules_come_in_pages(env, visitor, monkeypatch):
     monkeypatch.setattr(pages, "_SCHEDULES", 2)
     for id in "abc":

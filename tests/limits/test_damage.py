@@ -191,3 +191,26 @@ async def test_a_damaged_schedule_or_registration_holds_up_no_other(stack, table
     async with app.connect() as client:
         await client.get_schedule("newer").delete()
         assert len([info async for info in client.schedules()]) == len(damage)
+
+
+async def test_a_list_says_which_schedule_is_unreadable_and_shows_the_others(stack, tables):
+    damage = {
+        "cut": lambda body: body[:-9],
+        "newer": replacing(b'"format":1', b'"format":99'),
+        "no such hour": replacing(b"0 2 ", b"0 99 "),
+        "no such zone": replacing(b"Berlin", b"Atlantis"),
+        "zoneless": replacing(b'Z"', b'"'),
+    }
+    async with stack.app(flows).connect() as client:
+        for id in (*damage, "sound"):
+            await client.schedule(id, waiter.bind(1), cron="0 2 * * *", timezone="Europe/Berlin")
+        for id, each in damage.items():
+            await edit(tables, "schedules", "body", f"id = '{id}'", each)
+        listed = {info.id: info async for info in client.schedules()}
+        for id in damage:
+            assert f"schedule {id!r}" in listed[id].error and listed[id].next == []
+            with pytest.raises(durabbit.ConfigurationError, match=f"schedule {id!r}"):
+                await client.get_schedule(id).describe()
+            await client.get_schedule(id).delete()
+        assert [info async for info in client.schedules()] == [listed["sound"]]
+        assert (listed["sound"].error, listed["sound"].workflow) == (None, "waiter")

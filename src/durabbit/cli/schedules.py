@@ -108,8 +108,9 @@ async def list_schedules(client: Client, as_json: JsonFlag = False) -> None:
     if as_json:
         output.json_array(map(_plain, found))
     elif found:
-        rows = ((each.id, each.workflow, _calendar(each), each.timezone, _next(each)) for each in found)
-        output.table(rows, ("ID", "WORKFLOW", "WHEN", "ZONE", "NEXT"))
+        output.table(map(_row, found), ("ID", "WORKFLOW", "WHEN", "ZONE", "NEXT"))
+        for error in filter(None, (each.error for each in found)):
+            text.tell(error)
     else:
         text.tell("no schedules found")
 
@@ -183,7 +184,7 @@ async def backfill(
 @connected
 async def delete(client: Client, id: _Id, as_json: JsonFlag = False) -> None:
     """Delete a schedule. Its open runs go on."""
-    last = await (schedule := client.get_schedule(id)).describe()
+    last = await (schedule := client.get_schedule(id))._list_entry()
     await schedule.delete()
     if as_json:
         output.json(_plain(last))
@@ -217,6 +218,12 @@ def _plain(info: ScheduleInfo) -> dict[str, Any]:
         name: value.total_seconds() if isinstance(value, timedelta) else value
         for name, value in vars(info).items()
     }
+
+
+def _row(info: ScheduleInfo) -> tuple[str, ...]:
+    if info.error:
+        return info.id, "", "", "", "unreadable"
+    return info.id, info.workflow, _calendar(info), info.timezone, _next(info)
 
 
 def _facts(info: ScheduleInfo) -> Iterator[tuple[str, str]]:

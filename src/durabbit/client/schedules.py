@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import AsyncIterator, Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 from typing import Any, Literal, TypeAlias, TypedDict, Unpack
 from zoneinfo import ZoneInfo
@@ -19,7 +19,7 @@ from durabbit.schedules import rules
 from durabbit.schedules import state as states
 from durabbit.schedules.state import Owed, Spec, State
 from durabbit.ticks import Calendar
-from durabbit.values import CatchUp, Duration, Overlap, choice, seconds
+from durabbit.values import CatchUp, Duration, Overlap, choice, quoted, seconds
 
 Target: TypeAlias = Workflow[..., Any] | BoundWorkflow | str
 
@@ -29,6 +29,7 @@ _MAX_ID_BYTES = 900
 _INSTANT = timedelta(microseconds=1)
 _LONGEST_WINDOW = timedelta(days=3660).total_seconds()
 _YEARS = range(1970, 9000)
+_BLANK = Spec(workflow="", launch=ev.Launch(), calendar=Calendar())
 
 
 class ScheduleOptions(TypedDict, total=False):
@@ -71,6 +72,8 @@ class ScheduleInfo:
     """How many firings wait their turn."""
     fired: int
     skipped: int
+    error: str | None = None
+    """Why it cannot be read, in a list. Then only `id` says anything."""
 
 
 class Schedule:
@@ -147,11 +150,16 @@ class Schedule:
         await scheduling.read(self._backend, self.id)
         await self._backend.store.delete_schedule(self._backend.app, self.id)
 
+    async def _list_entry(self) -> ScheduleInfo:
+        return await list_entry(self._backend, await scheduling.read(self._backend, self.id))
+
     async def _declare(self, workflow: Target, options: ScheduleOptions) -> None:
         if len(self.id.encode()) > _MAX_ID_BYTES:  # Its runs' ids are longer.
             raise InvalidSchedule(f"a schedule's id is longer than {_MAX_ID_BYTES} bytes")
-        blank = Spec(workflow="", launch=ev.Launch(), calendar=Calendar())
-        spec, backend = _changed(blank, await self._target(workflow), {"cron": None} | options), self._backend
+        spec, backend = (
+            _changed(_BLANK, await self._target(workflow), {"cron": None} | options),
+            self._backend,
+        )
         now = ev.moment(await backend.store.now())
         while not await scheduling.create(
             backend, self.id, State(format=states.FORMAT, spec=spec, cursor=now)
@@ -207,7 +215,7 @@ def _calendar(old: Calendar, options: ScheduleOptions) -> Calendar:
 def _aware(value: object, what: str) -> datetime:
     if not isinstance(value, datetime) or value.utcoffset() is None or value.year not in _YEARS:
         raise InvalidSchedule(
-            f"the backfill's {what} must be a datetime with a time zone, from 1970 on, not {value!r}"
+            f"the backfill's {what} must be a datetime with a time zone, from 1970 on, not {quoted(value)}"
         )
     return value.astimezone(UTC)
 
@@ -216,17 +224,36 @@ async def listed(backend: Backend) -> AsyncIterator[ScheduleInfo]:
     after = ""
     while page := await backend.store.schedules(backend.app, after, _PAGE):
         for stored in page:
-            yield await describe(backend, stored)
+            yield await list_entry(backend, stored)
         after = page[-1].id
+
+
+async def list_entry(backend: Backend, stored: StoredSchedule) -> ScheduleInfo:
+    """One that cannot be read says so, and does not end the list."""
+    try:
+        return await describe(backend, stored)
+    except ConfigurationError as error:
+        blank = State(format=states.FORMAT, spec=_BLANK, cursor=ev.moment(stored.now))
+        return replace(_info(stored.id, blank, []), error=str(error))
 
 
 async def describe(backend: Backend, stored: StoredSchedule) -> ScheduleInfo:
     state = states.read(stored.id, stored.body)
     await scheduling.refresh(backend, state)
+    try:
+        ZoneInfo(state.spec.calendar.timezone)  # An interval needs none, but its times are shown in it.
+        ticks = state.spec.calendar.ticks(max(state.cursor, ev.moment(stored.now)))
+        return _info(stored.id, state, [*itertools.islice(ticks, _UPCOMING)])
+    except Exception as error:  # Damage may leave it well formed, with a zone or an hour that does not exist.
+        raise ConfigurationError(
+            f"schedule {stored.id!r} cannot be read ({error}). If it is damaged, delete it and make it again."
+        ) from error
+
+
+def _info(id: str, state: State, upcoming: list[datetime]) -> ScheduleInfo:
     spec, calendar = state.spec, state.spec.calendar
-    ticks = calendar.ticks(max(state.cursor, ev.moment(stored.now)))
     return ScheduleInfo(
-        id=stored.id,
+        id=id,
         workflow=spec.workflow,
         cron=calendar.cron,
         every=timedelta(seconds=calendar.every) if calendar.every else None,
@@ -235,7 +262,7 @@ async def describe(backend: Backend, stored: StoredSchedule) -> ScheduleInfo:
         catch_up=spec.catch_up,
         catch_up_window=timedelta(seconds=spec.catch_up_window),
         paused=state.paused,
-        next=[*itertools.islice(ticks, 0 if state.paused else _UPCOMING)],
+        next=[] if state.paused else upcoming,
         recent=[FiringInfo(each.scheduled_at, each.cause, each.status, each.id) for each in state.recent],
         running=[each.id for each in state.running if each.id],
         waiting=sum(each.count for each in state.owed),

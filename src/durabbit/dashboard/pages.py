@@ -79,7 +79,7 @@ class Pages:
         stored = await backend.store.schedules(
             backend.app, after and identifier(after, "after"), _SCHEDULES + 1
         )
-        found = await asyncio.gather(*(schedules.describe(backend, each) for each in stored[:_SCHEDULES]))
+        found = await asyncio.gather(*(schedules.list_entry(backend, each) for each in stored[:_SCHEDULES]))
         later = found[-1].id if len(stored) > _SCHEDULES else None
         return self._page(request, "schedules", schedules=found, later=later, now=backend.now())
 
