@@ -33,6 +33,13 @@ class Link(Protocol):
 LinkT = TypeVar("LinkT", bound=Link)
 
 
+def naming_queue(cause: object, starting: str | None) -> object:
+    """A queue that RabbitMQ was killed too soon to save may never answer again, on any link."""
+    if starting and isinstance(cause, TimeoutError):
+        return f"the queue {starting!r} does not answer. If that lasts, delete it, which loses no run"
+    return cause
+
+
 class Requests(Background):
     """For a caller with work from the store to do, which a broker that does not answer must not hold up."""
 
@@ -55,8 +62,8 @@ class Keeper(Generic[LinkT]):
     ) -> None:
         """Each of `nodes` makes a link to one node. `server` names them all in the log.
 
-        `probe` asks something of the broker every few seconds. If that fails or is late, the link is replaced,
-        which finds a connection that has gone silent long before heartbeats do.
+        `probe` asks something of the broker every few seconds. If that fails or is late, the link is
+        replaced, which finds a connection that has gone silent long before heartbeats do.
         """
         self.link: LinkT | None = None
         self._nodes = deque(nodes)

@@ -10,8 +10,9 @@ import threading
 import pytest
 import redis
 import trustme
+from durabbit_adapters import keeper
 from durabbit_adapters.amqp.topology import Topology
-from durabbit_adapters.kombu import line, rabbitmq
+from durabbit_adapters.kombu import line
 
 import durabbit
 from durabbit.testing import contracts
@@ -167,7 +168,7 @@ async def test_pausing_in_a_stream_of_messages_strands_none(network, url, caplog
 
 
 async def test_a_deleted_queue_and_a_deleted_exchange_are_made_again(network, monkeypatch):
-    monkeypatch.setattr(rabbitmq, "_REBIND_SECONDS", 0.1)
+    monkeypatch.setattr(keeper, "_PROBE_SECONDS", 0.1)
     url, topology = f"kombu+{servers.broker_url()}", Topology(network.app)
     ada, bob = await network.join(url), await network.join(url)
     await ada.publish(b"lost")

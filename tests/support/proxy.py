@@ -26,6 +26,7 @@ class Proxy:
         self._replies_pass = asyncio.Event()
         self._links = set()
         self._stalled = set()
+        self._last_words = None
 
     async def __aenter__(self):
         self.restore()
@@ -54,6 +55,10 @@ class Proxy:
         Neither end hears even that the other has closed. New connections work.
         """
         self._stalled |= self._links
+
+    def stall_at(self, words):
+        """Go silent for good on the next connection that carries these bytes, before they arrive."""
+        self._last_words = words
 
     def restore(self):
         self._turning_away = False
@@ -84,6 +89,10 @@ class Proxy:
         with contextlib.closing(writer):
             with contextlib.suppress(OSError):
                 while (data := await reader.read(2**16)) and link not in self._stalled:
+                    if self._last_words and self._last_words in data:
+                        self._last_words = None
+                        self._stalled.add(link)
+                        break
                     if gate:
                         await gate.wait()
                     writer.write(data)

@@ -6,7 +6,7 @@ A queue or an exchange of the team's may be missing or forbidden, which closes a
 import asyncio
 import contextlib
 from collections import defaultdict
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator
 from typing import Any, TypeVar
 
 import aiormq
@@ -22,6 +22,7 @@ from durabbit_adapters.amqp.topology import DEAD, Topology
 T = TypeVar("T")
 
 _PREFETCH = 64
+_ANSWER_SECONDS = 30
 _CLOSE_SECONDS = 2
 
 
@@ -106,12 +107,14 @@ class GatewayLink:
             ) from None
 
     async def _declare(self, key: str) -> int:
-        channel, topology = await self._channel(None), self._topology
+        topology, name = self._topology, self._topology.queue(key)
         arguments = topology.arguments(DEAD)
         del arguments["x-max-length"]  # Unlike a hint, none of these may be dropped.
-        await channel.exchange_declare(topology.exchange, durable=True)
-        declared = await channel.queue_declare(topology.queue(key), durable=True, arguments=arguments)
-        await channel.queue_bind(topology.queue(key), topology.exchange, key)
+        with self._answering(name):
+            channel = await self._channel(None)
+            await channel.exchange_declare(topology.exchange, durable=True)
+            declared = await channel.queue_declare(name, durable=True, arguments=arguments)
+            await channel.queue_bind(name, topology.exchange, key)
         return declared.message_count or 0
 
     async def _consume(
@@ -120,15 +123,17 @@ class GatewayLink:
         async def on_message(message: DeliveredMessage) -> None:
             handler(message)
 
-        channel, ended = await self._inbound.channel(publisher_confirms=False), asyncio.Event()
-        channel.on_consumer_cancel_callbacks.add(lambda _: ended.set())
-        channel.closing.add_done_callback(lambda _: ended.set())
-        channel.closing.add_done_callback(_cause)
-        await channel.basic_qos(prefetch_count=_PREFETCH)
-        await channel.basic_consume(queue, on_message)
+        with self._answering(queue):
+            channel, ended = await self._inbound.channel(publisher_confirms=False), asyncio.Event()
+            channel.on_consumer_cancel_callbacks.add(lambda _: ended.set())
+            channel.closing.add_done_callback(lambda _: ended.set())
+            channel.closing.add_done_callback(_cause)
+            await channel.basic_qos(prefetch_count=_PREFETCH)
+            await channel.basic_consume(queue, on_message)
         on_start()
         await ended.wait()
-        await channel.close()
+        with self._answering(queue):
+            await channel.close()
         raise Unavailable("it was deleted, or has moved")
 
     async def _channel(self, exchange: str | None) -> AbstractChannel:
@@ -137,6 +142,16 @@ class GatewayLink:
                 connection = self._inbound if exchange is None else self._outbound
                 self._channels[exchange] = await connection.channel(on_return_raises=True)
             return self._channels[exchange]
+
+    @contextlib.contextmanager
+    def _answering(self, queue: str) -> Iterator[None]:
+        """A quorum queue with no leader answers nobody, on a connection whose heartbeats go on."""
+        cause = f"the queue {queue!r} does not answer"
+        timer = asyncio.get_running_loop().call_later(_ANSWER_SECONDS, self._fail, cause)
+        try:
+            yield
+        finally:
+            timer.cancel()
 
     def _spawn(self, call: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         self._calls.add(task := asyncio.create_task(call))

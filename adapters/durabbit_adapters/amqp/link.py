@@ -13,6 +13,7 @@ from aiormq.exceptions import AMQPError, DeliveryError
 
 from durabbit.ports.transport import Delivery, Wiring
 from durabbit_adapters.amqp.topology import DEAD, Topology
+from durabbit_adapters.keeper import naming_queue
 
 _PREFETCH = 8
 _CLOSE_SECONDS = 2
@@ -65,6 +66,8 @@ class Link:
         self._connections: list[AbstractConnection] = []
         self._queues: dict[str, AbstractQueue] = {}
         self._consumers: dict[str, str] = {}
+        self._starting: str | None = None
+        """The queue whose consumer is being started."""
         self._declaring = asyncio.Lock()
 
     async def connect(self) -> None:
@@ -103,7 +106,7 @@ class Link:
 
     def fail(self, cause: object) -> None:
         if not self.broken.done():
-            self.broken.set_result(cause)
+            self.broken.set_result(naming_queue(cause, self._starting))
 
     async def close(self) -> None:
         self.fail("it was closed")
@@ -154,7 +157,9 @@ class Link:
             ) -> None:
                 handler(_Delivery(self, message))
 
+            self._starting = self._topology.queue(key)
             self._consumers[key] = await (await self._declared(key)).consume(on_message)
+            self._starting = None
 
 
 def _message(body: bytes, headers: Mapping[str, str], *, persistent: bool) -> aio_pika.Message:

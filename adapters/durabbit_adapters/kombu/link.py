@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 
 from durabbit.ports.transport import Delivery, Wiring
 from durabbit_adapters.amqp.topology import Topology
+from durabbit_adapters.keeper import naming_queue
 from durabbit_adapters.kombu.line import Line
 from durabbit_adapters.kombu.nodes import Node
 
@@ -45,12 +46,14 @@ class Link(ABC):
         self._topology = Topology(wiring.app)
         self._consumers: dict[str, Callable[[], object]] = {}
         """For each queue, what cancels its consumer."""
+        self._starting: str | None = None
+        """The queue whose consumer is being started."""
         self._inbound = self._line(node.connection(f"durabbit {wiring.app} consumer"), self.fail)
         self._outbound = self._line(node.connection(f"durabbit {wiring.app} publisher"), self.fail)
 
     def fail(self, cause: object) -> None:
         if not self.broken.done():
-            self.broken.set_result(cause)
+            self.broken.set_result(naming_queue(cause, self._starting))
 
     async def connect(self) -> None:
         await self._outbound.call(self._open_outbound)
@@ -63,6 +66,9 @@ class Link(ABC):
     async def match(self, handlers: Mapping[str, Handler]) -> None:
         """Consume these queues and no others."""
         await self._inbound.call(partial(self._match, dict(handlers)))
+
+    @abstractmethod
+    async def probe(self) -> None: ...
 
     @abstractmethod
     async def publish(self, key: str, body: bytes, headers: Mapping[str, str]) -> None: ...
@@ -86,7 +92,9 @@ class Link(ABC):
         for key in self._consumers.keys() - handlers.keys():
             self._consumers.pop(key)()
         for key in handlers.keys() - self._consumers.keys():
+            self._starting = self._topology.queue(key)
             self._consumers[key] = self._consume(key, partial(self._on_message, handlers[key]))
+            self._starting = None
 
     def _on_message(self, handler: Handler, message: Any) -> None:
         ack = partial(message.channel.basic_ack, message.delivery_tag)

@@ -10,28 +10,19 @@ from durabbit_adapters.amqp.topology import DEAD
 from durabbit_adapters.kombu.line import AmqpLine
 from durabbit_adapters.kombu.link import PREFETCH, Link
 
-_REBIND_SECONDS = 5.0
 _TRANSIENT, _PERSISTENT = 1, 2
 
 
 class RabbitLink(Link):
     _line = AmqpLine
-    _rebinding: asyncio.TimerHandle | None = None
 
     async def connect(self) -> None:
         self._declared: set[str] = set()
         await super().connect()
-        self._keep_bound()
 
-    async def close(self) -> None:
-        if self._rebinding:
-            self._rebinding.cancel()
-        await super().close()
-
-    def _keep_bound(self) -> None:
+    async def probe(self) -> None:
         """A deleted exchange takes its bindings with it, and the broker tells nobody."""
-        self._inbound.post(self._bind_address)
-        self._rebinding = asyncio.get_running_loop().call_later(_REBIND_SECONDS, self._keep_bound)
+        await self._inbound.call(self._bind_address)
 
     async def publish(self, key: str, body: bytes, headers: Mapping[str, str]) -> None:
         for is_missing in (key not in self._declared, True):  # It may have been deleted since.

@@ -34,7 +34,9 @@ class KombuTransport:
             partial(RabbitLink if node.is_amqp else VirtualLink, node, wiring, self.address)
             for node in nodes.of(url, wiring.app)
         ]
-        self._keeper: Keeper[Link] = Keeper("broker", links, self._explained, self._match_consumers)
+        self._keeper: Keeper[Link] = Keeper(
+            "broker", links, self._explained, self._match_consumers, lambda link: link.probe()
+        )
 
     async def open(self) -> None:
         await self._keeper.open()

@@ -17,6 +17,10 @@ _REMEMBERED_QUEUES = 1000
 class VirtualLink(Link):
     _line = Line
 
+    async def probe(self) -> None:
+        """Shows that the consumer's thread is not stuck in a call."""
+        await self._inbound.call(lambda: None)
+
     async def publish(self, key: str, body: bytes, headers: Mapping[str, str]) -> None:
         await self._outbound.call(partial(self._publish, key, body, headers, {}))
 
