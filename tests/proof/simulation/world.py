@@ -223,7 +223,14 @@ class World:
 
     def _step_clock(self):
         seconds = self.disturb(None)
-        self._clock_error += self.random.choice([seconds, -seconds])
+        step, now = self.random.choice([seconds, -seconds]), self.ledger.now()
+        self._clock_error += step
+        if step < 0:  # The store will give these times twice.
+            self.ledger.write(Disturbed(None, now, at=self.store_time()))
+        else:  # The faults that are under way last as long as before, and so end later by this clock.
+            for each in self.ledger.entries()[:-1]:
+                if isinstance(each, Disturbed) and each.until and each.until > now:
+                    each.until += step
         self.trace("  the store's clock is now off by", self._clock_error)
 
     def is_cut_off(self, host):
