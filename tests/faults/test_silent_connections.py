@@ -22,7 +22,6 @@ LONG = 20
 @pytest.fixture(autouse=True)
 def impatient(monkeypatch):
     monkeypatch.setattr(silence, "_LOOK_SECONDS", 0.4)
-    monkeypatch.setattr(database, "_RELEASE_SECONDS", 0.4)
     monkeypatch.setattr(keeper, "_PROBE_SECONDS", 0.2)
     monkeypatch.setattr(keeper, "_ANSWER_SECONDS", 2)
 

@@ -3,8 +3,8 @@
 import contextlib
 import re
 import ssl
-import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from functools import partial
 from typing import Any, TypeVar
 
 import asyncpg
@@ -14,11 +14,11 @@ from durabbit.ports.store import Contended, shares_commit
 from durabbit_adapters import sql
 from durabbit_adapters.postgres import schema, silence
 from durabbit_adapters.postgres.address import Address
+from durabbit_adapters.postgres.pool import Pool
 
 _STATEMENTS = sql.statements(schema.PACKAGE, "runs.sql", "commit.sql", "tasks.sql", "schedules.sql")
 _SHARING = sql.statements(schema.PACKAGE, "sharing.sql")
 _STATEMENT_SECONDS = 60
-_RELEASE_SECONDS = 3
 _CACHED_STATEMENTS = 100
 _LOCK_RETRIES = 120
 _LOCK_TIMEOUT = "lock_timeout = '500ms'"
@@ -41,6 +41,7 @@ _MISCONFIGURED = ("28", "3D", "42501", "42704", "22023", "55P02")
 _REFUSED = re.compile(
     r"authentication failed|no such (database|user)|unsupported startup parameter|SSL required|rejected SSL"
 )
+_CLOSED = (asyncpg.ConnectionDoesNotExistError, asyncpg.InterfaceError)
 _HUNG_UP = "it hung up during the login. It may be stopping, or may not trust the client's certificate."
 # The statements are prepared under one name in each client, and a pooler has mixed the clients up.
 _MIXED_UP = ("26000", "42P05")
@@ -59,20 +60,14 @@ class Database:
         }
         self.identity: str | None = None
         self._pooled = address.pooled
-        self._pool: asyncpg.Pool | None = None
-        self._direct: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._pool: Pool | None = None
 
     @property
     def shown(self) -> str:
         return self._address.shown
 
     async def open(self) -> str:
-        self._pool = self._pool or await asyncpg.create_pool(
-            min_size=0,  # To keep a minimum, asyncpg logs a traceback for each try in an outage.
-            max_size=self._address.connections,
-            connect=self._connect,
-            reset=_keep_session,
-        )
+        self._pool = self._pool or Pool(self._connect, self._address.connections)
         async with self._connection() as connection, _transaction(connection):
             await connection.execute("SET LOCAL lock_timeout = 0")
             identity = await schema.migrate(connection, self._address.schema)
@@ -82,14 +77,14 @@ class Database:
     async def close(self) -> None:
         if pool := self._pool:
             self._pool = None
-            pool.terminate()
+            pool.close()
 
     async def fetch(self, name: str, *arguments: object) -> list[Any]:
         """Run a statement as a transaction of its own."""
         if self._pooled:
             return await self.transact(lambda fetch: fetch(name, *arguments))
         async with self._connection() as connection:
-            return list(await _despite_locks(lambda: connection.fetch(self.statements[name], *arguments)))
+            return list(await _despite_locks(partial(connection.fetch, self.statements[name], *arguments)))
 
     async def transact(self, work: Callable[[Fetch], Awaitable[T]]) -> T:
         """Call `work` with a function like `fetch`, whose statements make one transaction."""
@@ -103,7 +98,7 @@ class Database:
         async with self._connection() as connection:
             return await _despite_locks(attempt)
 
-    async def _connect(self, *_: object, **defaults: Any) -> Any:
+    async def _connect(self) -> Any:
         address, pooled = self._address, self._pooled
         if (cached := address.cached_statements) is None:
             cached = 0 if pooled else _CACHED_STATEMENTS
@@ -112,7 +107,6 @@ class Database:
             timeout=address.connect_timeout,
             command_timeout=_STATEMENT_SECONDS,
             statement_cache_size=cached,
-            **defaults,
         )
         if pooled:
             return connection
@@ -121,10 +115,9 @@ class Database:
             if pooled is False or await _is_direct(connection, address.connect_timeout):
                 await connection.execute(_SET_SESSION, timeout=address.connect_timeout)
                 unless_direct.pop_all()
-                self._direct.add(connection)
                 return connection
         self._pooled = True
-        return await self._connect(**defaults)
+        return await self._connect()
 
     @contextlib.asynccontextmanager
     async def _connection(self) -> AsyncIterator[Any]:
@@ -140,24 +133,20 @@ class Database:
             except asyncpg.ConnectionDoesNotExistError:
                 raise ConnectionError(_HUNG_UP) from None
             # Behind a pooler, nobody can say which of the server's processes has the statement.
-            watch = None if self._pooled else silence.Watch(self._address.dsn, connection, self._drop_all)
+            # What has silenced one connection has most likely silenced the others.
+            watch = None if self._pooled else silence.Watch(self._address.dsn, connection, pool.drop_all)
             try:
                 yield connection
-            except (asyncpg.ConnectionDoesNotExistError, asyncpg.InterfaceError):
-                if watch and watch.found_silent:
+            except BaseException as error:
+                if watch and watch.found_silent and isinstance(error, _CLOSED):
                     raise ConnectionError("the connection has gone silent") from None
+                if not isinstance(error, asyncpg.PostgresError | Contended):
+                    connection.terminate()  # A statement that was cut short may still answer.
                 raise
             finally:
                 if watch:
                     watch.end()
-                # It waits for a statement that was cut short to be cancelled, or else closes the connection.
-                with contextlib.suppress(OSError, asyncpg.PostgresError, asyncpg.InterfaceError):
-                    await pool.release(connection, timeout=_RELEASE_SECONDS)
-
-    def _drop_all(self) -> None:
-        """What has silenced one connection has most likely silenced the others."""
-        for connection in list(self._direct):
-            connection.terminate()
+                pool.release(connection)
 
     @contextlib.contextmanager
     def _translated(self) -> Iterator[None]:
@@ -194,10 +183,6 @@ async def _despite_locks(attempt: Callable[[], Awaitable[T]]) -> T:
             if shares_commit.get():
                 raise Contended from None
     return await attempt()
-
-
-async def _keep_session(connection: object) -> None:
-    """No statement leaves state behind, so a connection needs no reset on its way back to the pool."""
 
 
 def _is_refusal(error: Exception) -> bool:
