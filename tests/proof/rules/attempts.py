@@ -1,0 +1,84 @@
+"""An activity runs as often as it should, and no more."""
+
+import math
+from itertools import pairwise
+
+from durabbit.backend.tickets import task_id
+from durabbit.history import events as ev
+from tests.proof import workflows
+from tests.proof.rules.common import effects_of, plain, rule
+
+
+@rule
+def no_recorded_activity_runs_again(evidence):
+    for record in evidence.records:
+        chunks = {call.number for call in record.all(ev.ActivityScheduled) if call.chunk}
+        for end in record.all(ev.ActivityEnded):
+            effects = effects_of(evidence, record, end.number)
+            for effect in effects:
+                handed_back = effect.told and effect.told.reason == "shutdown"
+                if end.number not in chunks and effect.began.attempt > end.attempts + bool(handed_back):
+                    yield record.row.id, f"{end.kind} after {end.attempts} attempts, yet {effect.began} ran"
+                late = effect.began.at > (end.seen or end.at).timestamp() + evidence.delivery
+                if late and not (evidence.may_have_begun_blindly(effect) or evidence.clock_stepped):
+                    yield record.row.id, f"{effect.began} began after {end}"
+            result = plain(end.result) if isinstance(end, ev.ActivityCompleted) else None
+            if not isinstance(result, dict):
+                continue
+            recorded = evidence.effects.get(result["effect"])
+            if recorded not in effects or not recorded.ended or recorded.began.attempt != end.attempts:
+                yield record.row.id, f"no execution of call {end.number} gave {end}"
+                continue
+            for effect in effects:
+                if effect.first > recorded.first and not evidence.may_have_lost_lease(
+                    effect, effect.began.at
+                ):
+                    yield (
+                        record.row.id,
+                        f"{effect.began} ran after {recorded.began}, whose result is recorded",
+                    )
+
+
+@rule
+def attempts_do_not_overlap(evidence):
+    for effects in evidence.effects_by_key.values():
+        for earlier, later in pairwise(effects):
+            excused = any(evidence.may_have_lost_lease(each, later.began.at) for each in (earlier, later))
+            if earlier.last > later.first and not earlier.told and not excused:
+                yield later.began.id, f"{later.began} began while {earlier.began} ran, untold"
+
+
+@rule
+def an_attempt_that_lost_its_lease_is_told(evidence):
+    for record in () if evidence.clock_stepped else evidence.records:
+        for news in record.all(ev.ActivityAttemptFailed | ev.ActivityEnded):
+            attempt, moment = getattr(news, "attempt", math.inf), news.at.timestamp()
+            # A chunk goes on with its other items when one fails, so only a plain call's effects count.
+            for effect in evidence.effects_by_key.get(task_id(record.row.run_id, news.number), ()):
+                superseded = effect.began.attempt <= attempt and effect.began.at < moment
+                if superseded and effect.undisturbed_until > evidence.deadline_to_tell(effect, moment):
+                    yield record.row.id, f"{effect.began} ran on, untold, after {news}"
+
+
+@rule
+def fleet_limits_hold(evidence):
+    """An attempt counts until it ends, unless it may have lost its lease or been given up."""
+    running, starts = [], []
+    for effect in (each for each in evidence.effects.values() if each.began.activity == "scarce"):
+        now = effect.began.at
+        running = [each for each in (*running, effect) if each.last > effect.first]
+        running = [
+            each
+            for each in running
+            if not (evidence.may_have_lost_lease(each, now) or (each.told and each.began.role != "work"))
+        ]
+        if len(running) > workflows.LIMIT:
+            yield effect.began.id, f"{[each.began for each in running]} ran at once"
+        if effect.began.key.count(":") == 1 and not (
+            evidence.may_have_lost_lease(effect, now) or evidence.clock_stepped
+        ):
+            starts.append(now)
+            # The first of them may have come from the store more slowly than the last.
+            for count, first in enumerate(reversed(starts[-3 * workflows.RATE :])):
+                if count / workflows.RATE > now - first + 0.05 + evidence.delivery / 3:
+                    yield effect.began.id, f"{count + 1} attempts began within {now - first:.3f} s"

@@ -1,0 +1,130 @@
+"""A client's call takes effect once, and its answer is true."""
+
+from durabbit.history import events as ev
+from tests.proof import workflows
+from tests.proof.rules.common import calls_of, plain, repeated, rule
+
+_SIGNALS = {"note", "poke", "release"}
+_COMMANDS = {"book", "book_briefly"}
+_RESULT_ERRORS = {
+    "failed": "WorkflowFailed",
+    "cancelled": "WorkflowCancelled",
+    "terminated": "WorkflowTerminated",
+    "timed_out": "WorkflowTimedOut",
+}
+
+
+@rule
+def a_start_makes_one_run(evidence):
+    for id, calls in evidence.calls.items():
+        made = len(evidence.by_id.get(id, []))
+        if any(call.verb == "start" and not call.error for call in calls) and made != 1:
+            yield id, f"its start was acknowledged, and it has {made} runs"
+    for id, records in evidence.by_id.items():
+        for parent in repeated(record.events[0].parent for record in records):
+            if parent:
+                yield id, f"{parent} started it twice"
+
+
+@rule
+def a_result_is_the_outcome(evidence):
+    for record, call in calls_of(evidence, "result"):
+        outcome = record.outcome
+        stored = plain(outcome.result) if isinstance(outcome, ev.RunCompleted) else None
+        if (call.answer, call.error) != (stored, _RESULT_ERRORS.get(record.row.status)):
+            yield call.id, f"its client got {call.error or call.answer}, and the store has {outcome}"
+    for record in evidence.records:
+        children = {event.number: event.run_id for event in record.all(ev.ChildStarted)}
+        for closed in record.all(ev.ChildClosed):
+            if (
+                closed.number in children
+                and closed.outcome != evidence.by_run_id[children[closed.number]].outcome
+            ):
+                yield record.row.id, f"child {closed.number} did not end in {closed.outcome}"
+
+
+def _signals(events):
+    return [
+        plain(each.value) for each in events if isinstance(each, ev.SignalReceived) and "." not in each.name
+    ]
+
+
+@rule
+def a_signal_arrives_once(evidence):
+    for record in evidence.records:
+        for history in (*record.histories[:-1], [*record.histories[-1], *record.inbox]):
+            for value in repeated(_signals(history)):
+                if value[:32] not in evidence.was_reset:  # A run that is reset sends its own again.
+                    yield record.row.id, f"signal {value} is twice in one history"
+        replies = {event.number: event for event in record.all(ev.Delivered | ev.Refused)}
+        for sent in () if record.row.run_id in evidence.was_reset else record.all(ev.SignalSent):
+            reply, value = replies.get(sent.number), plain(sent.value)
+            got = sum(value in _signals(each.all(ev.Event)) for each in evidence.by_id.get(sent.id, ()))
+            if got > 1 or (reply and got != isinstance(reply, ev.Delivered)):
+                yield record.row.id, f"signal {sent.number} ended in {reply}, and {got} runs got it"
+    for record, call in calls_of(evidence, "start"):
+        if (
+            call.value
+            and record.row.workflow == "scripted"
+            and call.value not in _signals(record.all(ev.Event))
+        ):
+            yield call.id, "the signal that went with its start is lost"
+    for record, call in calls_of(evidence, *_SIGNALS):
+        value = workflows.RELEASE if call.verb == "release" else call.value
+        if (value in _signals(record.all(ev.Event))) == bool(call.error):
+            yield call.id, f"signal {value} was {call.error or 'acknowledged'}, which the history belies"
+
+
+def _forgets(record):
+    return record.events[0].retry or record.events[0].cron
+
+
+@rule
+def signals_are_received_in_order(evidence):
+    """The code's own memory is the witness. What it has not received is still in the last history."""
+    for record, last in calls_of(evidence, "inspect"):
+        if last.value or not isinstance(last.answer, dict) or _forgets(record):
+            continue
+        waiting = _signals([*record.histories[-1], *record.inbox])
+        for verb in ("note", "poke"):
+            sent = [call.value for call in evidence.calls[last.id] if call.verb == verb and not call.error]
+            received = [
+                value
+                for value in last.answer[f"{verb}s"]
+                if value not in (workflows.GREETING, workflows.RELEASE)
+            ]
+            if received != sent[: len(received)] or not set(sent) <= {*received, *waiting}:
+                yield last.id, f"of {sent}, it received {received}, and its last history has {waiting}"
+
+
+@rule
+def a_query_sees_what_was_acknowledged(evidence):
+    for record, query in calls_of(evidence, "inspect"):
+        if isinstance(query.answer, dict) and query.answer["listening"] and not _forgets(record):
+            calls = evidence.calls[query.id]
+            earlier = [
+                each.value for each in calls[: calls.index(query)] if each.verb == "poke" and not each.error
+            ]
+            stopped = record.row.status in ("terminated", "timed_out")
+            if not stopped and not set(earlier) <= set(query.answer["pokes"]):
+                yield query.id, f"a query saw {query.answer['pokes']} after {earlier} were acknowledged"
+
+
+@rule
+def an_update_takes_effect_once(evidence):
+    for record in evidence.records:
+        for key in repeated(event.key for event in record.all(ev.UpdateEnded)):
+            yield record.row.id, f"{key} ended twice"
+    for record, call in calls_of(evidence, "deposit"):
+        ended = any(event.key.endswith(f"/{call.value}") for event in record.all(ev.UpdateEnded))
+        if ended != (call.error in (None, "HandlerFailed")) or call.answer not in (None, call.value):
+            yield call.id, f"update {call.value} gave {call.error or call.answer}, which the history belies"
+
+
+@rule
+def a_command_takes_effect_once(evidence):
+    for _, last in calls_of(evidence, "inspect"):
+        for call in evidence.calls[last.id] if isinstance(last.answer, list) else ():
+            allowed = {None: [1], "CommandRefused": [0]}.get(call.error, [0, 1])
+            if call.verb in _COMMANDS and (count := last.answer.count(call.value)) not in allowed:
+                yield call.id, f"{call.value} was {call.error or 'acknowledged'}, and is booked {count} times"
