@@ -1,6 +1,7 @@
 """What is damaged, or is from a newer release, holds up its own run, says so, and is left as it was."""
 
 import asyncio
+import re
 
 import pytest
 
@@ -8,6 +9,7 @@ import durabbit
 from tests.support.waiting import becomes, eventually, reaches
 
 go = durabbit.Signal("go")
+item = durabbit.Signal("item", int)
 flows = durabbit.App("flows")
 QUICK = {"lease": 0.6}
 
@@ -21,6 +23,16 @@ async def double(number: int) -> int:
 async def waiter(number: int) -> int:
     await go.receive()
     return await double(number)
+
+
+@flows.workflow
+async def collector() -> list[int]:
+    return [await item.receive() for _ in range(3)]
+
+
+@flows.workflow
+async def parent() -> int:
+    return await waiter.options(id="child")(1)
 
 
 def replacing(old, new):
@@ -88,6 +100,107 @@ async def test_a_damaged_history_or_inbox_stalls_its_run_alone(stack, tables, ca
     caplog.clear()  # The errors that nobody foresaw were logged with their tracebacks.
     async with app.worker() as client:
         assert [await client.get(run.id).result() for run in runs] == [2 * n for n in range(len(runs))]
+
+
+@pytest.mark.parametrize("lost", [1, 2, 3])
+async def test_a_missing_inbox_row_stalls_its_run_and_doubles_no_signal(stack, tables, lost):
+    app = stack.app(flows)
+    async with app.connect() as client:
+        run = await client.start(collector)
+        for number in (1, 2, 3):
+            await run.signal(item, number)
+    row = f"{of(run)} AND n = {lost}"
+    [saved] = await tables.query(f"SELECT run_id, n, body FROM durabbit.inbox WHERE {row}")
+    await tables.query(f"DELETE FROM durabbit.inbox WHERE {row}")
+    async with app.worker() as client:
+        error = (await becomes(client.get(run.id), "stalled")).error
+        assert "missing from table inbox" in error and "n 1 to 3" in error
+        assert sum(error in finding.message for finding in await client.get(run.id).diagnose()) == 1
+    await tables.query("INSERT INTO durabbit.inbox VALUES ($1, $2, $3)", *saved)
+    async with app.worker() as client:
+        assert await client.get(run.id).result() == [1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        ("DELETE FROM durabbit.events WHERE seq >= 0", "missing from table events, which has 0 .* seq 0 to"),
+        ("DELETE FROM durabbit.events WHERE seq = 1", "missing from table events"),
+        ("DELETE FROM durabbit.events WHERE seq >= 2", "missing from table events, which has 2"),
+        ("DELETE FROM durabbit.inbox", "missing from table inbox, which has 0 .* n 2 to 2"),
+        ("UPDATE durabbit.events SET body = substr(body, 1, 9) WHERE seq = 1", "seq 1 in table events"),
+        ("UPDATE durabbit.inbox SET body = substr(body, 1, 9)", "n 2 in table inbox"),
+    ],
+)
+async def test_whoever_inspects_a_damaged_run_is_told_where(stack, tables, damage, cause):
+    app = stack.app(flows)
+    async with app.worker() as client:
+        run = await client.start(collector)
+        await run.signal(item, 1)
+        await eventually(lambda: tables.query("SELECT 1 FROM durabbit.events WHERE seq = 2"))
+    async with app.connect() as client:
+        run = client.get(run.id)
+        await run.signal(item, 2)
+        await tables.query(damage)
+        for earlier in (False, True):
+            with pytest.raises(durabbit.ConfigurationError, match=cause):
+                await run.history(earlier=earlier)
+        first, *_ = await run.diagnose()
+        assert re.search(cause, first.message) and repr(run.id) in first.message
+
+
+async def test_a_worker_that_remembers_more_than_the_store_replays_what_is_stored(stack, tables):
+    async with stack.app(flows).worker() as client:
+        run = await client.start(collector)
+        await run.signal(item, 9)
+        await eventually(lambda: tables.query("SELECT 1 FROM durabbit.events WHERE seq = 2"))
+        await tables.query("DELETE FROM durabbit.events WHERE seq = 2")
+        await tables.query("UPDATE durabbit.runs SET seq = 2")
+        for number in (1, 2, 3):
+            await run.signal(item, number)
+        assert await run.result() == [1, 2, 3]
+
+
+@pytest.mark.parametrize("deleted", [False, True])
+@pytest.mark.parametrize(
+    "damage", ["UPDATE durabbit.events SET body = substr(body, 1, 9)", "DELETE FROM durabbit.events"]
+)
+async def test_a_child_without_its_first_event_ends_and_its_parent_says_so(stack, tables, damage, deleted):
+    async with stack.app(flows).worker() as client:
+        run, child = await client.start(parent), client.get("child")
+        await reaches(run, "child_started")
+        await reaches(child, "run_entered")
+        assert await run.diagnose() == []
+        await tables.query(f"{damage} WHERE {of(child)}")
+        await child.terminate()
+        if deleted:
+            await child.delete()
+        [finding] = await eventually(run.diagnose)
+        assert "child 'child' has closed without telling it" in finding.message
+
+        await run.terminate()
+        await run.reset()
+        assert await run.diagnose() == []
+        await reaches(run, "child_started", 2)
+        await client.get("child").signal(go)
+        assert await run.result() == 2
+
+
+async def test_a_wind_up_passes_over_a_damaged_outcome_but_not_over_a_newer_format(stack, tables):
+    app = stack.app(flows)
+    async with app.worker() as client:
+        run = await client.start(parent)
+        await reaches(run, "child_started")
+    async with app.connect() as client:
+        await (child := client.get("child")).terminate()
+        newer = replacing(b'"format":1', b'"format":99')
+        mend = await edit(tables, "events", "body", f"{of(child)} AND seq = 0", newer)
+        with pytest.raises(durabbit.ConfigurationError, match="format 99"):
+            await child.delete()
+        await mend()
+        await edit(tables, "runs", "outcome", of(child), lambda body: b"?")
+        await child.delete()
+        await reaches(client.get(run.id), "child_closed")
 
 
 async def test_a_run_with_a_damaged_history_can_be_terminated_listed_and_deleted(stack, tables):

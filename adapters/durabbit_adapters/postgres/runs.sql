@@ -7,8 +7,8 @@
 SELECT durabbit.clock();
 
 -- name: run
-r.run_id, r.id, r.generation, r.workflow, r.route, r.status, r.created, r.closed, r.seq, r.base, r.taken,
-r.cancel, r.outcome, r.stall, r.stalls, r.labels::text
+r.run_id, r.id, r.generation, r.workflow, r.route, r.status, r.created, r.closed, r.seq, r.base,
+r.posted, r.taken, r.cancel, r.outcome, r.stall, r.stalls, r.labels::text
 
 -- name: start
 WITH new AS (

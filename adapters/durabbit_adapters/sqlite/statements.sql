@@ -1,7 +1,7 @@
 -- :now is the time at which the transaction began. A list is passed as JSON.
 
 -- name: run
-run_id, id, generation, workflow, route, status, created, closed, seq, base, taken,
+run_id, id, generation, workflow, route, status, created, closed, seq, base, posted, taken,
 cancel, outcome, stall, stalls, labels
 
 -- name: start

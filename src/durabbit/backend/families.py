@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from durabbit.backend import launching, scheduling, steering, tickets
 from durabbit.backend.backend import Backend
 from durabbit.backend.tickets import Choice, Ticket, WindUp
-from durabbit.errors import AlreadyStarted, ConfigurationError, NotFound, RunClosed
+from durabbit.errors import AlreadyStarted, NotFound, RunClosed
 from durabbit.history import events as ev
 from durabbit.history.relatives import Relatives
 from durabbit.ports.store import Run
@@ -21,6 +21,17 @@ async def delete(backend: Backend, run: Run) -> None:
         if isinstance(ticket.job, WindUp) and ticket.job.relatives is None:
             await Family(backend, run.run_id, ticket).wind_up(ticket.job)
     await backend.store.delete([run.run_id])
+
+
+async def is_lost(backend: Backend, parent: Run, child: ev.ChildScheduled, run_id: str) -> bool:
+    """Whether the child has ended, has not told its parent, and never will."""
+    run = await backend.store.find(backend.app, child.id, run_id)
+    if run and run.outcome is None:
+        return False
+    # In this order, since the child's last task posts the news before it ends.
+    return not (
+        await backend.store.tasks(run_id) or await backend.store.reply(parent.run_id, _end_key(child.number))
+    )
 
 
 def _end_key(number: int) -> str:
@@ -103,11 +114,13 @@ class Family:
         relatives, loaded = Relatives(), await self._backend.load((self._run_id, 0))
         if loaded is None or loaded.run.outcome is None:
             return relatives, None
-        relatives.observe(ev.decode(loaded.events[0]))  # This refuses a newer format.
-        for body in (*loaded.events[1:], *loaded.inbox):
-            with contextlib.suppress(ConfigurationError):  # To terminate is the way out of a damaged history.
-                relatives.observe(ev.decode(body))
-        return relatives, ev.decode(loaded.run.outcome)
+        outcome = None
+        # To terminate is the way out of a damaged history. The outcome is stored twice, and either will do.
+        for event in ev.salvage((*loaded.events, *loaded.inbox, loaded.run.outcome)):
+            relatives.observe(event)
+            if isinstance(event, ev.Outcome):
+                outcome = event
+        return relatives, outcome
 
     async def _close_child(self, child: ev.ChildScheduled) -> None:
         run = await steering.locate(self._backend, child.id, self._child_run_id(child))

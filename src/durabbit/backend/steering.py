@@ -3,7 +3,7 @@
 import msgspec
 from msgspec import Raw
 
-from durabbit.backend import routes, tickets
+from durabbit.backend import loading, routes, tickets
 from durabbit.backend.backend import Backend
 from durabbit.backend.messages import Tell, Work
 from durabbit.backend.routes import Route
@@ -25,15 +25,14 @@ async def locate(backend: Backend, id: str, run_id: str | None) -> Run:
 
 async def history(backend: Backend, run: Run, *, earlier: bool = False) -> list[ev.Event]:
     """The run's events, followed by those that have arrived and that no step has taken."""
-    loaded = await backend.load((run.run_id, -1 if earlier else 0))
+    position = -1 if earlier else 0
+    loaded = await backend.load((run.run_id, position))
     if loaded is None:
         raise NotFound(f"run {run.id!r} has been deleted")
-    bodies = [*loaded.events, *loaded.inbox]
-    if (
-        loaded.inbox and loaded.run.outcome == loaded.events[-1]
-    ):  # They came too late, and the end stays last.
-        bodies.append(bodies.pop(len(loaded.events) - 1))
-    return [ev.decode(body) for body in bodies]
+    events, inbox = loading.events(loaded, position), loading.inbox(loaded)
+    if loaded.run.outcome == loaded.events[-1]:  # The inbox came too late, and the end stays last.
+        return [*events[:-1], *inbox, events[-1]]
+    return [*events, *inbox]
 
 
 async def post(

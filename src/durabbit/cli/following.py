@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator
 from itertools import takewhile
 from typing import Any
 
+from durabbit.backend import loading
 from durabbit.cli import text
 from durabbit.client.run import Run
 from durabbit.errors import NotFound
@@ -25,19 +26,21 @@ async def follow(run: Run[Any], *, earlier: bool) -> AsyncIterator[ev.Event]:
             raise NotFound(f"run {run.id!r} has been deleted")
         return loaded
 
-    loaded = await load(_ALL if earlier else 0)
-    fresh, status = loaded.events, loaded.run.status
+    loaded = await load(position := _ALL if earlier else 0)
+    fresh, status = loading.events(loaded, position), loaded.run.status
     while loaded.run.outcome is None:
-        for body in fresh:
-            yield ev.decode(body)
+        for event in fresh:
+            yield event
         if status != (status := loaded.run.status) and status != Status.RUNNING:
             text.tell(f"run {run.id!r} is {status}")
         await asyncio.sleep(_POLL_SECONDS)
         loaded = await load(seen := loaded.run.seq)
-        fresh = loaded.events
+        fresh = loading.events(loaded, seen)
         if (missed := loaded.run.base - seen) > 0:  # A load begins with the latest history.
             before = await backend.persist(backend.store.events, run_id, seen, missed)
-            fresh = [*takewhile(fresh[0].__ne__, before), *fresh]  # Retention may have taken some.
+            kept = takewhile(loaded.events[0].__ne__, before)  # Retention may have taken some.
+            fresh = [*map(ev.decode, kept), *fresh]
     # What no step took comes before the end, as in a history that is read at once.
-    for body in sorted([*fresh, *loaded.inbox], key=lambda body: body == loaded.run.outcome):
-        yield ev.decode(body)
+    outcome = ev.decode(loaded.run.outcome)
+    for event in sorted([*fresh, *loading.inbox(loaded)], key=lambda event: event == outcome):
+        yield event

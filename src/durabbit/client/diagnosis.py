@@ -3,11 +3,12 @@
 from collections.abc import Collection
 from itertools import islice
 
-from durabbit.backend import steering
+from durabbit.backend import families, steering
 from durabbit.backend.backend import Backend
 from durabbit.client import description
 from durabbit.diagnostics import antipatterns, findings
 from durabbit.diagnostics.findings import Finding
+from durabbit.errors import ConfigurationError
 from durabbit.history import bursts
 from durabbit.history import events as ev
 from durabbit.history.relatives import Relatives
@@ -19,11 +20,16 @@ _CHILDREN_LOOKED_AT = 20
 
 
 async def diagnose(backend: Backend, run: Run) -> list[Finding]:
-    events = await steering.history(backend, run)
-    started = events[0]
-    assert isinstance(started, ev.RunStarted)
     tasks = await backend.store.tasks(run.run_id) if run.outcome is None else []
     served = await backend.served_routes()
+    try:
+        events = await steering.history(backend, run)
+    except ConfigurationError as error:
+        others = _obstacles(run, tasks, served) if run.outcome is None else []
+        as_stall = findings.stalled(str(error))
+        return [findings.unreadable_history(str(error)), *(each for each in others if each != as_stall)]
+    started = events[0]
+    assert isinstance(started, ev.RunStarted)
     return await findings_of(backend, run, started, events, length=len(events), tasks=tasks, served=served)
 
 
@@ -42,7 +48,8 @@ async def findings_of(
     if run.outcome is not None:
         return hurting
     in_children = await _obstacles_of_children(backend, events, served)
-    return [*_obstacles(run, tasks, served), *in_children, *_set_aside(events), *hurting]
+    lost = await _lost_children(backend, run, started, events)
+    return [*_obstacles(run, tasks, served), *lost, *in_children, *_set_aside(events), *hurting]
 
 
 def _set_aside(events: list[ev.Event]) -> list[Finding]:
@@ -61,6 +68,25 @@ async def _obstacles_of_children(
             tasks = await backend.store.tasks(child.run_id)
             found += [findings.in_child(each, call.id) for each in _obstacles(child, tasks, served)]
     return found
+
+
+async def _lost_children(
+    backend: Backend, run: Run, started: ev.RunStarted, events: list[ev.Event]
+) -> list[Finding]:
+    closed = {each.number for each in events if isinstance(each, ev.ChildClosed)}
+    reset_at = started.timeout_from  # A reset starts the open children again, so earlier starts are void.
+    run_ids = {
+        each.number: each.run_id
+        for each in events
+        if isinstance(each, ev.ChildStarted) and (reset_at is None or each.at >= reset_at)
+    }
+    calls = (each for each in events if isinstance(each, ev.ChildScheduled))
+    awaited = (call for call in calls if call.number in run_ids and call.number not in closed)
+    return [
+        findings.lost_child(call.id)
+        for call in islice(awaited, _CHILDREN_LOOKED_AT)
+        if await families.is_lost(backend, run, call, run_ids[call.number])
+    ]
 
 
 def _obstacles(run: Run, tasks: list[Task], served: Collection[str]) -> list[Finding]:

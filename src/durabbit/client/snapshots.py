@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Generic, TypeVar
 
+from durabbit.backend import loading
 from durabbit.backend.backend import Backend
 from durabbit.errors import NotFound
 from durabbit.history import events as ev
@@ -65,30 +66,36 @@ async def take(backend: Backend, run: Run, machine: Machine[D] | None) -> Snapsh
 async def read(backend: Backend, run: Run) -> tuple[Image, bool]:
     """The image, and whether all of it rests with nothing on its way."""
     loaded = await _caught_up(backend, run)
-    events = [ev.decode(body) for body in loaded.events]
+    events = loading.events(loaded)
     image = Image.from_history(events)
     if not image.blueprint.initial and any(isinstance(each, ev.RunEntered) for each in events):
         raise NotFound(f"run {run.id!r} is no process: {run.workflow!r} is a workflow, not a state machine")
     if loaded.run.outcome is not None:
         image.root.status = _CLOSED.get(Status(loaded.run.status), ProcessStatus.TERMINATED)
     asked = sum(isinstance(each, ev.UpdateRequested) - isinstance(each, ev.UpdateEnded) for each in events)
-    return image, not (asked or loaded.inbox) and len(offers.at_rest(image)) == len(image.branches)
+    return image, not (asked or loading.inbox(loaded)) and len(offers.at_rest(image)) == len(image.branches)
 
 
 async def _caught_up(backend: Backend, run: Run) -> Loaded:
     """Gives a live worker a moment for what was acknowledged before, so that a caller sees its own calls."""
     loaded, deadline, pause = await _load(backend, run), time.monotonic() + _CATCH_UP_SECONDS, 0.002
-    posted, started = loaded.run.taken + len(loaded.inbox), ev.decode(loaded.events[0])
-    assert isinstance(started, ev.RunStarted)
+    posted = loaded.run.posted
     while (
         loaded.run.status == Status.RUNNING
-        and (loaded.run.taken < posted or (loaded.run.seq == 1 and not started.not_before))
+        and (loaded.run.taken < posted or _is_about_to_enter(loaded))
         and time.monotonic() < deadline
         and run.route in await backend.served_routes()
     ):
         await asyncio.sleep(pause := min(2 * pause, 0.1))
         loaded = await _load(backend, run)
     return loaded
+
+
+def _is_about_to_enter(loaded: Loaded) -> bool:
+    if loaded.run.seq != 1:
+        return False
+    [started] = loading.events(loaded)
+    return isinstance(started, ev.RunStarted) and not started.not_before
 
 
 async def _load(backend: Backend, run: Run) -> Loaded:

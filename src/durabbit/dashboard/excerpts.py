@@ -51,7 +51,8 @@ async def recent(backend: Backend, run: Run, count: int | None = RECENT) -> Rece
     entries = _entries(run.seq - len(loaded.events), loaded.events + loaded.inbox[:PAGE])
     if run.outcome is not None and len(loaded.inbox) > PAGE and loaded.inbox[-1] == run.outcome:
         entries += _entries(run.seq + len(loaded.inbox) - 1, [run.outcome])
-    first = entries[0] if entries[0].position == run.base else await entry(backend, run, run.base)
+    is_whole = len(loaded.events) == run.seq - run.base
+    first = entries[0] if is_whole else await entry(backend, run, run.base)
     assert isinstance(first.event, ev.RunStarted)
     return Recent(run, ev.moment(loaded.now), first.event, entries, len(loaded.inbox))
 
@@ -75,4 +76,6 @@ async def entry(backend: Backend, run: Run, position: int) -> Entry:
 
 
 def _entries(start: int, bodies: Iterable[bytes]) -> list[Entry]:
-    return [Entry(position, ev.decode(body)) for position, body in enumerate(bodies, start)]
+    return [
+        Entry(position, ev.decode(body, f"event {position}")) for position, body in enumerate(bodies, start)
+    ]

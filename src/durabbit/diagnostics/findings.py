@@ -81,6 +81,24 @@ def stalled(reason: str) -> Finding:
     )
 
 
+def unreadable_history(reason: str) -> Finding:
+    return Finding(
+        FindingKind.STALLED,
+        f"The run's history cannot be read: {reason}",
+        "An open run goes on by itself once its rows can be read.",
+        {"reason": reason},
+    )
+
+
+def lost_child(id: str) -> Finding:
+    return Finding(
+        FindingKind.STALLED,
+        f"Its child {id!r} has closed without telling it, as happens when a child's history is damaged.",
+        "No result will come. Terminate this run, and then reset it if the child should start again.",
+        {"child": id},
+    )
+
+
 def failing_activity(name: str, failures: int, last_error: str) -> Finding:
     return Finding(
         FindingKind.FAILING_ACTIVITY,

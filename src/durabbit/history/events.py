@@ -8,6 +8,7 @@ Fields may be added, with a default. Any other change needs a new `FORMAT`.
 """
 
 import re
+from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime, timedelta
 from typing import Any, ClassVar, TypeAlias
 
@@ -473,11 +474,28 @@ encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder(AnyEvent).decode
 
 
-def decode(body: bytes) -> Event:
-    event: Event = stored.read(_decode, body, "a stored event")
-    if isinstance(event, RunStarted) and event.format > FORMAT:
-        raise ConfigurationError(
-            f"run {event.id!r} has history format {event.format}, and this durabbit reads up to {FORMAT}. "
-            "Upgrade this process."
-        )
+def decode(body: bytes, what: str = "a stored event") -> Event:
+    event: Event = stored.read(_decode, body, what)
+    if isinstance(event, RunStarted):
+        _check_format(event)
     return event
+
+
+def salvage(bodies: Iterable[bytes]) -> Iterator[Event]:
+    """Passes over what cannot be read. A newer format is no damage, and is still refused."""
+    for body in bodies:
+        try:
+            event: Event = stored.read(_decode, body, "a stored event")
+        except ConfigurationError:
+            continue
+        if isinstance(event, RunStarted):
+            _check_format(event)
+        yield event
+
+
+def _check_format(started: RunStarted) -> None:
+    if started.format > FORMAT:
+        raise ConfigurationError(
+            f"run {started.id!r} has history format {started.format}, "
+            f"and this durabbit reads up to {FORMAT}. Upgrade this process."
+        )

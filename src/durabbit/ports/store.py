@@ -37,6 +37,8 @@ class Run(Struct):
     """How many events are stored."""
     base: int
     """Where the current history begins."""
+    posted: int
+    """How many entries the inbox has had. It holds `posted - taken` of them."""
     taken: int
     """How many inbox entries have been moved to the history."""
     cancel: bytes | None

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
+from durabbit.backend import loading
 from durabbit.backend.backend import Backend
 from durabbit.backend.messages import Answer, Ask
 from durabbit.definitions import retries
@@ -35,7 +36,7 @@ class Queries:
         spoiled = True
         try:
             execution = await self._stepper.replay(run, loaded)
-            ahead = bool(loaded.inbox) or not execution.entered
+            ahead = loaded.run.posted > loaded.run.taken or not execution.entered
             instance = (await self._look_ahead(run, execution, loaded) if ahead else execution).instance
             await self._guard.drive(instance.loop, self._send_answers(instance, asks))
             spoiled = ahead or instance.loop.halted is not None
@@ -47,7 +48,7 @@ class Queries:
 
     async def _look_ahead(self, run: CachedRun, execution: Execution, loaded: Loaded) -> Execution:
         """Feed the inbox to the code in memory alone, so that the answer holds every acknowledged signal."""
-        arrivals, now = [ev.decode(body) for body in loaded.inbox], ev.moment(loaded.now)
+        arrivals, now = loading.inbox(loaded), ev.moment(loaded.now)
         while True:
             execution.instance.journal.quiet = True
             progress = await self._guard.drive(execution.instance.loop, execution.advance(arrivals, now))

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from durabbit.backend import steering
+from durabbit.backend import loading, steering
 from durabbit.backend.backend import Backend
 from durabbit.backend.batcher import Batcher
 from durabbit.backend.routes import Route
@@ -67,8 +67,7 @@ class Stepper:
         return [run_id in won for run_id in run_ids]
 
     def execution_of(self, started: ev.Event) -> Execution:
-        if not isinstance(started, ev.RunStarted):
-            raise ConfigurationError(f"its history is damaged: it begins with {started.kind}")
+        assert isinstance(started, ev.RunStarted)
         if started.workflow not in self._catalog.workflows:
             raise ConfigurationError(f"this worker does not know workflow {started.workflow!r}")
         return Execution(started, self._catalog.program(started.workflow))
@@ -82,9 +81,7 @@ class Stepper:
 
     async def replay(self, run: CachedRun, loaded: Loaded) -> Execution:
         """Bring the run's code to the end of its stored history."""
-        if len(loaded.events) != loaded.run.seq - max(run.seq, loaded.run.base):
-            raise ConfigurationError("events are missing from its stored history. Restore them, or end it.")
-        events = [ev.decode(body) for body in loaded.events]
+        events = loading.events(loaded, run.seq)
         if run.execution is None or loaded.run.base >= run.seq:
             self._cache.unload(run)
             run.execution = self.execution_of(events.pop(0))
@@ -120,7 +117,7 @@ class Stepper:
             self._backend.wake(run.run_id, stored.route)
             return
         try:
-            execution, arrivals = await self.replay(run, loaded), [ev.decode(body) for body in loaded.inbox]
+            execution, arrivals = await self.replay(run, loaded), loading.inbox(loaded)
             if execution.instance.calls.open and any(isinstance(each, _MESSAGES) for each in arrivals):
                 run.signalled_until = time.monotonic() + _SHARED_SECONDS
             if await self._predecessor_is_open(execution):

@@ -125,6 +125,8 @@ class StepCases:
         assert await inbox(store, "r") == [b"x", b"y", *bodies[takes:], b"z"]
         await advance(store, "r", takes=1)
         assert await inbox(store, "r") == [b"y", *bodies[takes:], b"z"]
+        [loaded] = await store.load([("r", 0)])
+        assert loaded and (loaded.run.posted, loaded.run.taken) == (4, 4 - len(loaded.inbox))
 
     async def test_stalls_are_counted_while_they_follow_each_other(self, store: Store) -> None:
         await start(store, "r")
