@@ -34,6 +34,7 @@ from durabbit.values import (
     broker_name,
     count,
     identifier,
+    quoted,
     seconds,
     token_handling_of,
 )
@@ -170,7 +171,7 @@ class App:
     def include(self, other: "App") -> None:
         """Take in the definitions that another app has now."""
         if not isinstance(other, App):
-            raise ConfigurationError(f"include takes another durabbit.App, not {other!r}")
+            raise ConfigurationError(f"include takes another durabbit.App, not {quoted(other)}")
         self._catalog.include(other._catalog)
 
     @asynccontextmanager

@@ -144,7 +144,8 @@ def _interval(value: object) -> float:
 
 
 def _zone_name(value: object) -> str:
-    name = "UTC" if value is UTC else str(value).strip().replace(" ", "_")
+    typed = str(value) if isinstance(value, str | tzinfo) else quoted(value)
+    name = typed.strip().replace(" ", "_")
     if known := "UTC" if name.upper() == "UTC" else _zone_names().get(name.casefold()):
         return known
     hint = suggest(name, _zone_names().values()) if "/" in name else "Give a name like 'Europe/Berlin'."

@@ -198,13 +198,13 @@ def broker_name(value: object, what: str) -> str:
     return value.strip()
 
 
-def identifier(value: object, what: str) -> str:
+def identifier(value: object, what: str, *, max_bytes: int = MAX_ID_BYTES) -> str:
     """An id, key or name, without the spaces and line ends that copying adds around it."""
     if not isinstance(value, str):
         raise ConfigurationError(f"{what} must be a string, not {type(value).__name__}")
     text = value.strip()
-    if len(text.encode(errors="replace")) > MAX_ID_BYTES:
-        raise ConfigurationError(f"{what} is longer than {MAX_ID_BYTES} bytes")
+    if len(text.encode(errors="replace")) > max_bytes:
+        raise ConfigurationError(f"{what} is longer than {max_bytes} bytes")
     if not text or re.search(r"[\x00-\x1f\x7f\ud800-\udfff]", text):
         raise ConfigurationError(f"{what} must be text with no control characters, not {value!r}")
     return text

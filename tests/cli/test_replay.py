@@ -80,3 +80,12 @@ async def test_exported_histories_need_no_store(cli, bakery, tmp_path):
         "saved/floor.JSON": False,
         "lost.json": True,
     }
+
+
+async def test_a_followed_history_replays_and_a_bad_event_is_named(cli, bakery, tmp_path):
+    lines = (await cli("history", "bun", "-A", "old", "--follow", "--json")).out
+    (tmp_path / "bun.json").write_text(lines, newline="\r\n")
+    assert (await cli("replay", "-A", "old", "--file", "bun.json")).status == 0
+    (tmp_path / "bun.json").write_text(lines.replace('"python"', '"cobra"'))
+    [result] = json.loads((await cli("replay", "-A", "old", "--file", "bun.json", "--json")).out)
+    assert result["error"].startswith("event 1 of bun.json cannot be read")

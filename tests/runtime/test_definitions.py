@@ -35,6 +35,8 @@ async def charge(cents: int) -> int:
         ("activity", "limit", 10**5000, "at most 9223372036854775807"),
         ("activity", "cancel", 10**5000, "'wait', 'request', 'abandon'"),
         ("activity", "queue", 10**5000, "letters, digits"),
+        ("activity", "retry", 10**5000, "tenacity.Retrying"),
+        ("activity", "local", 10**5000, "True or False"),
         ("activity", "cancel_timeout", timedelta(seconds=-1), "zero or more"),
         ("activity", "cancel", "later", "'wait', 'request', 'abandon'"),
         ("activity", "retry", 3, "tenacity.Retrying"),

@@ -172,6 +172,7 @@ async def test_a_run_gets_the_last_result_of_its_schedule(plain, open_env):
         ({}, "exactly one of cron and every"),
         ({"cron": "@daily", "every": 5}, "exactly one"),
         ({"cron": "0 0 30 2 *"}, "never fires"),
+        pytest.param({"cron": "@daily", "timezone": 10**5000}, "timezone <a number of over", id="huge"),
         ({"cron": "@daily", "timezone": "Mars/Olympus"}, "timezone 'Mars/Olympus' is unknown"),
         ({"cron": "CRON_TZ=UTC @daily", "timezone": "Asia/Tokyo"}, "Give one of them"),
         ({"every": -1}, "every"),
@@ -248,3 +249,10 @@ async def test_a_backfill_outranks_no_later_result_and_no_tick_stops_it(plain, o
         await env.advance(200)
         assert {each.status for each in (await schedule.describe()).recent} == {"completed"}
         assert await env.get("s-2027-01-04T00:03:00Z").result() == 4
+
+
+@pytest.mark.parametrize("length", [901, 1001])
+async def test_an_id_that_is_too_long_is_told_the_limit_for_schedules(app, length):
+    async with app.connect() as client:
+        with pytest.raises(durabbit.ConfigurationError, match="longer than 900 bytes"):
+            await client.schedule("x" * length, "job", every=60)

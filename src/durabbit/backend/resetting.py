@@ -13,6 +13,7 @@ from durabbit.history import limits
 from durabbit.history.failures import Failure
 from durabbit.history.outcomes import result_of
 from durabbit.ports.store import NewRun, Run
+from durabbit.values import quoted
 
 _NAMED_CALLS = (ev.ActivityScheduled, ev.ChildScheduled)
 
@@ -66,7 +67,9 @@ def _point(events: Sequence[ev.Event], to: int | str | None) -> int:
         return calls[to.strip()]
     if to is not None:
         if isinstance(to, bool) or not isinstance(to, int) or not 0 <= to <= last:
-            raise ConfigurationError(f"`to` must be a call's name or a position from 0 to {last}, not {to!r}")
+            raise ConfigurationError(
+                f"`to` must be a call's name or a position from 0 to {last}, not {quoted(to)}"
+            )
         return max(to, 1)
     causes = [index for index, event in enumerate(events) if isinstance(event, ev.CancelRequested)]
     if isinstance(ending := events[-1], ev.RunFailed):

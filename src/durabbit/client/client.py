@@ -16,7 +16,7 @@ from durabbit.client.description import RunInfo
 from durabbit.client.pass_tokens import LinkedToken
 from durabbit.client.process import Process
 from durabbit.client.run import Run
-from durabbit.client.schedules import Schedule, ScheduleInfo, ScheduleOptions, Target
+from durabbit.client.schedules import Schedule, ScheduleInfo, ScheduleOptions, Target, checked_id
 from durabbit.client.transaction import Transaction
 from durabbit.client.waiting import Waiting
 from durabbit.definitions import options
@@ -28,7 +28,7 @@ from durabbit.history import events as ev
 from durabbit.history.payloads import Codec
 from durabbit.patterns.machines.machine import Machine
 from durabbit.telemetry import spans
-from durabbit.values import Status, choice, identifier
+from durabbit.values import Status, choice, identifier, quoted
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -92,7 +92,9 @@ class Client:
     def get(self, id: str, workflow: Workflow[..., Any] | None = None) -> Run[Any]:
         """A handle on the latest run with this id. With the workflow, its result is typed."""
         if workflow is not None and not isinstance(workflow, Workflow):
-            raise ConfigurationError(f"expected a function under @app.workflow, or nothing, not {workflow!r}")
+            raise ConfigurationError(
+                f"expected a function under @app.workflow, or nothing, not {quoted(workflow)}"
+            )
         return self._handle(identifier(id, "a run's id"), workflow)
 
     def within(self, connection: object) -> Transaction:
@@ -122,7 +124,7 @@ class Client:
 
     def get_schedule(self, id: str) -> Schedule:
         """A handle, with no I/O."""
-        return Schedule(self._backend, identifier(id, "a schedule's id"), self._launch_of)
+        return Schedule(self._backend, checked_id(id), self._launch_of)
 
     def schedules(self) -> AsyncIterator[ScheduleInfo]:
         """The app's schedules, in the order of their ids."""
@@ -157,7 +159,7 @@ class Client:
             return await self.workflow(workflow)
         if not isinstance(workflow, Workflow):
             raise ConfigurationError(
-                f"expected a function under @app.workflow, or its name, not {workflow!r}. "
+                f"expected a function under @app.workflow, or its name, not {quoted(workflow)}. "
                 "Pass the workflow and then its arguments: client.start(workflow, *args)."
             )
         return workflow

@@ -19,17 +19,21 @@ from durabbit.schedules import rules
 from durabbit.schedules import state as states
 from durabbit.schedules.state import Owed, Spec, State
 from durabbit.ticks import Calendar
-from durabbit.values import CatchUp, Duration, Overlap, choice, quoted, seconds
+from durabbit.values import CatchUp, Duration, Overlap, choice, identifier, quoted, seconds
 
 Target: TypeAlias = Workflow[..., Any] | BoundWorkflow | str
 
 _UPCOMING = 5
 _PAGE = 200
-_MAX_ID_BYTES = 900
+_MAX_ID_BYTES = 900  # Its runs' ids are longer.
 _INSTANT = timedelta(microseconds=1)
 _LONGEST_WINDOW = timedelta(days=3660).total_seconds()
 _YEARS = range(1970, 9000)
 _BLANK = Spec(workflow="", launch=ev.Launch(), calendar=Calendar())
+
+
+def checked_id(id: object) -> str:
+    return identifier(id, "a schedule's id", max_bytes=_MAX_ID_BYTES)
 
 
 class ScheduleOptions(TypedDict, total=False):
@@ -154,8 +158,6 @@ class Schedule:
         return await list_entry(self._backend, await scheduling.read(self._backend, self.id))
 
     async def _declare(self, workflow: Target, options: ScheduleOptions) -> None:
-        if len(self.id.encode()) > _MAX_ID_BYTES:  # Its runs' ids are longer.
-            raise InvalidSchedule(f"a schedule's id is longer than {_MAX_ID_BYTES} bytes")
         spec, backend = (
             _changed(_BLANK, await self._target(workflow), {"cron": None} | options),
             self._backend,

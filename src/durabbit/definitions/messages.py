@@ -8,7 +8,7 @@ from durabbit.errors import ConfigurationError
 from durabbit.history.payloads import Codec
 from durabbit.runtime.instance import current_instance
 from durabbit.runtime.mailbox import UpdateHandler
-from durabbit.values import identifier
+from durabbit.values import identifier, quoted
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -113,5 +113,5 @@ def as_update(update: Update[Any, Any] | str) -> Update[Any, Any]:
 
 def _checked(message: T, kind: type) -> T:
     if not isinstance(message, kind):
-        raise ConfigurationError(f"expected a durabbit.{kind.__name__} or its name, not {message!r}")
+        raise ConfigurationError(f"expected a durabbit.{kind.__name__} or its name, not {quoted(message)}")
     return message

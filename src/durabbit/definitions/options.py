@@ -24,6 +24,7 @@ from durabbit.values import (
     count,
     identifier,
     per_second,
+    quoted,
     seconds,
 )
 
@@ -144,13 +145,15 @@ def labels(value: object, what: str) -> dict[str, str]:
 def _exception_classes(value: object, what: str) -> tuple[type[Exception], ...]:
     classes = tuple(value) if isinstance(value, tuple | list | set) else (value,)
     if not all(isinstance(each, type) and issubclass(each, Exception) for each in classes):
-        raise ConfigurationError(f"{what} must be a subclass of Exception or a tuple of them, not {value!r}")
+        raise ConfigurationError(
+            f"{what} must be a subclass of Exception or a tuple of them, not {quoted(value)}"
+        )
     return classes
 
 
 def _flag(value: object, what: str) -> bool:
     if not isinstance(value, bool):
-        raise ConfigurationError(f"{what} must be True or False, not {value!r}")
+        raise ConfigurationError(f"{what} must be True or False, not {quoted(value)}")
     return value
 
 

@@ -9,7 +9,7 @@ import tenacity
 
 from durabbit.errors import ConfigurationError, Error
 from durabbit.history.events import RetryState
-from durabbit.values import MAX_SECONDS, Duration, seconds
+from durabbit.values import MAX_SECONDS, Duration, quoted, seconds
 
 _OMITTED = {name: each.default for name, each in inspect.signature(tenacity.BaseRetrying).parameters.items()}
 _DEFAULT_WAIT = tenacity.wait_exponential(max=100)
@@ -35,7 +35,7 @@ class Policy:
             return NEVER
         if not isinstance(retrying, tenacity.BaseRetrying):
             raise ConfigurationError(
-                f"{what} must be None or a tenacity.Retrying(stop=..., wait=...), not {retrying!r}"
+                f"{what} must be None or a tenacity.Retrying(stop=..., wait=...), not {quoted(retrying)}"
             )
         for part in ("stop", "wait", "retry"):
             if _is_async(getattr(retrying, part)):

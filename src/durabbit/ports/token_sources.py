@@ -8,6 +8,7 @@ from typing import Any, TypeAlias, TypeVar
 
 from durabbit.errors import ConfigurationError
 from durabbit.tokens import CancellationToken
+from durabbit.values import quoted
 
 T = TypeVar("T")
 
@@ -29,7 +30,7 @@ def register_adapter(source_type: type[T], link: Link[T]) -> None:
     """
     if not isinstance(source_type, type) or not callable(link):
         raise ConfigurationError(
-            f"register_adapter takes a class and a function, not {source_type!r} and {link!r}"
+            f"register_adapter takes a class and a function, not {quoted(source_type)} and {quoted(link)}"
         )
     _registered[source_type] = link
 
@@ -39,7 +40,7 @@ def link(source: object, token: CancellationToken) -> Unlink:
     if not callable(unlink):
         raise ConfigurationError(
             f"the adapter for {type(source).__name__} must return a function that undoes its link, "
-            f"not {unlink!r}"
+            f"not {quoted(unlink)}"
         )
     return unlink
 

@@ -20,7 +20,7 @@ from durabbit.ports import registry
 from durabbit.testing.clock import ManualClock
 from durabbit.testing.timekeeper import Timekeeper
 from durabbit.testing.transport import DirectTransport
-from durabbit.values import MAX_SECONDS, Duration, seconds
+from durabbit.values import MAX_SECONDS, Duration, quoted, seconds
 from durabbit.worker.settings import Settings
 from durabbit.worker.worker import Worker
 
@@ -60,7 +60,7 @@ class Environment(Client):
                 f"app {self._catalog.app!r} has no activity {name!r} to mock. {suggest(str(name), known)}"
             )
         if not callable(function):
-            raise ConfigurationError(f"the mock of {name!r} must be a function, not {function!r}")
+            raise ConfigurationError(f"the mock of {name!r} must be a function, not {quoted(function)}")
         if isinstance(function, Activity):
             function = function._function
         elif inspect.iscoroutinefunction(method := type(function).__call__):
@@ -102,7 +102,7 @@ class Environment(Client):
 async def environment(app: App, *, now: datetime | None = None) -> AsyncIterator[Environment]:
     """Needs no server. The clock starts at `now`, and moves in `advance` and while a result is awaited."""
     if now is not None and (not isinstance(now, datetime) or now.tzinfo is None):
-        raise ConfigurationError(f"now must be a datetime with a time zone, not {now!r}")
+        raise ConfigurationError(f"now must be a datetime with a time zone, not {quoted(now)}")
     app._catalog.check()
     clock = ManualClock(now.astimezone(UTC).timestamp() if now else float(int(time.time())))
     store = registry.store_for("memory://")

@@ -52,10 +52,17 @@ def _execution_of(app: App, started: ev.Event) -> Execution:
 
 def _read(path: Path) -> list[ev.Event]:
     try:
-        bodies = msgspec.json.decode(path.read_text(encoding="utf-8-sig"), type=list[msgspec.Raw])
+        bodies = _split(path.read_text(encoding="utf-8-sig"))
     except (OSError, UnicodeError, RecursionError, msgspec.MsgspecError) as error:
         raise ConfigurationError(
             f"{path} cannot be read as a history: {error}. "
             "Save one, as UTF-8, with `durabbit history ID --json`."
         ) from None
-    return [ev.decode(bytes(body)) for body in bodies]
+    return [ev.decode(bytes(body), f"event {index} of {path}") for index, body in enumerate(bodies)]
+
+
+def _split(text: str) -> list[msgspec.Raw]:
+    """An array, or an event to a line, as `--follow` prints them."""
+    if text.lstrip().startswith("{"):
+        return msgspec.json.Decoder(msgspec.Raw).decode_lines(text)
+    return msgspec.json.decode(text, type=list[msgspec.Raw])

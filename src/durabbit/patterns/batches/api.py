@@ -20,7 +20,7 @@ from durabbit.patterns.batches import grouping, window
 from durabbit.patterns.batches.grouping import Grouping
 from durabbit.patterns.batches.window import Outcome
 from durabbit.runtime.instance import Program, current_instance
-from durabbit.values import count, per_second
+from durabbit.values import count, per_second, quoted
 
 R = TypeVar("R")
 
@@ -135,10 +135,12 @@ def _checked(
             f"a batch's fn must be an activity, a workflow or an async function, not {type(fn).__name__}"
         )
     if chunk and not isinstance(fn, Activity):
-        raise ConfigurationError(f"a batch with chunk needs a registered activity as its fn, not {fn!r}")
+        raise ConfigurationError(
+            f"a batch with chunk needs a registered activity as its fn, not {quoted(fn)}"
+        )
     if per_child and not isinstance(fn, Activity | Workflow):
         raise ConfigurationError(
-            f"a batch with per_child needs a registered activity or workflow as its fn, not {fn!r}"
+            f"a batch with per_child needs a registered activity or workflow as its fn, not {quoted(fn)}"
         )
     if isinstance(items, set | frozenset):
         raise ConfigurationError(

@@ -28,6 +28,7 @@ from durabbit.values import (
     ProcessStatus,
     duration_text,
     identifier,
+    quoted,
     seconds,
 )
 
@@ -106,7 +107,7 @@ class Machine(Workflow[[D], D], Generic[D]):
         if name in blueprint.states:
             raise self._wrong(f"state {name!r} is declared twice")
         if initial and blueprint.initial:
-            raise self._wrong(f"states {blueprint.initial!r} and {name!r} are both initial")
+            raise self._wrong(f"states {blueprint.initial!r} and {quoted(name)} are both initial")
         work = [executor] if executor else [*actions] if isinstance(actions, Iterable) else [actions]
         blueprint.states[name] = State(
             [self._call_of(each, f"an action of state {name!r}") for each in work], final
@@ -190,7 +191,7 @@ class Machine(Workflow[[D], D], Generic[D]):
 
     def _call_of(self, activity: object, what: str) -> Call:
         if not isinstance(activity, Activity):
-            raise self._wrong(f"{what} must be a function under @app.activity, not {activity!r}")
+            raise self._wrong(f"{what} must be a function under @app.activity, not {quoted(activity)}")
         self._activities.append((what, activity))
         return by_name.stored(activity)
 
