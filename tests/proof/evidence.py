@@ -65,6 +65,8 @@ class Evidence:
     """Whether no attempt had to wait for a slot."""
     clock_stepped: bool = False
     """Whether the store's clock has been set forward or back."""
+    stalled: bool = False
+    """Whether a replay has been made to fail."""
     queued: dict[str, int] = field(default_factory=dict)
     """How many messages each of the broker's queues still holds."""
 
@@ -93,10 +95,18 @@ class Evidence:
             effects.values(), lambda each: ":".join(each.began.key.split(":")[:2])
         )
 
-    def may_have_lost_lease(self, effect, until):
-        """The manual promises nothing of such an attempt, other than that its result is refused."""
+    def disturbances_of(self, effect, until):
         began = effect.began
-        return any(each.covers(began.process, began.at - self.lease, until) for each in self.disturbances)
+        return [
+            each for each in self.disturbances if each.covers(began.process, began.at - self.lease, until)
+        ]
+
+    def may_have_lost_lease(self, effect, until):
+        """The manual promises nothing of such an attempt, other than that its result is refused.
+
+        A lease is renewed when a third of it has passed, so it outlasts brief faults.
+        """
+        return sum(each.seconds for each in self.disturbances_of(effect, until)) > self.lease / 2
 
     def may_have_begun_blindly(self, effect):
         """A process can be frozen between its last look at a lease and the activity's first line."""

@@ -62,6 +62,10 @@ class Disturbed(Entry):
     only_cut_off: bool = False
     """Whether the victim ran on, and so could tell by its own clock that its leases had ended."""
 
+    @property
+    def seconds(self):
+        return math.inf if self.until is None else self.until - self.at
+
     def covers(self, process, since, until):
         ends = math.inf if self.until is None else self.until
         return self.victim in (None, process) and self.at <= until and since <= ends

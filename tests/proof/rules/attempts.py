@@ -5,8 +5,10 @@ from itertools import pairwise
 
 from durabbit.backend.tickets import task_id
 from durabbit.history import events as ev
-from tests.proof import workflows
+from tests.proof import programs, workflows
 from tests.proof.rules.common import effects_of, plain, rule
+
+_RETRIED = {"Planned", "AttemptTimeout", "HeartbeatTimeout", "WorkerLost"}
 
 
 @rule
@@ -37,6 +39,38 @@ def no_recorded_activity_runs_again(evidence):
                         record.row.id,
                         f"{effect.began} ran after {recorded.began}, whose result is recorded",
                     )
+
+
+@rule
+def attempts_follow_the_policy(evidence):
+    for record in evidence.records:
+        allowed = {call.number: _attempts_allowed(call) for call in record.all(ev.ActivityScheduled)}
+        for number, most in allowed.items():
+            for effect in effects_of(evidence, record, number):
+                if effect.began.attempt > most:
+                    yield record.row.id, f"{effect.began} ran, and its policy stops after {most}"
+        for end in record.all(ev.ActivityFailed):
+            if end.failure.type in _RETRIED and end.attempts != allowed[end.number]:
+                yield record.row.id, f"its policy allows {allowed[end.number]} attempts, yet it has {end}"
+
+
+def _attempts_allowed(call):
+    usual = programs.Work().attempts
+    if call.name not in workflows.ACTIVITIES:
+        return usual
+    return plain(call.args[0 if call.chunk else 1]).get("attempts", usual)
+
+
+@rule
+def an_attempt_runs_once(evidence):
+    """Only a worker that shuts down gives an attempt back uncharged. A chunk's progress can be lost."""
+    for key, effects in evidence.effects_by_key.items():
+        for earlier, later in pairwise(effects) if key.count(":") == 1 else ():
+            gone = any(each.until is None for each in evidence.disturbances_of(earlier, math.inf))
+            if earlier.began.attempt == later.began.attempt and not (
+                gone and earlier.undisturbed_until < math.inf
+            ):
+                yield later.began.id, f"{later.began} repeats {earlier.began}"
 
 
 @rule
@@ -75,7 +109,7 @@ def fleet_limits_hold(evidence):
         if len(running) > workflows.LIMIT:
             yield effect.began.id, f"{[each.began for each in running]} ran at once"
         if effect.began.key.count(":") == 1 and not (
-            evidence.may_have_lost_lease(effect, now) or evidence.clock_stepped
+            evidence.disturbances_of(effect, now) or evidence.clock_stepped
         ):
             starts.append(now)
             # The first of them may have come from the store more slowly than the last.

@@ -1,8 +1,10 @@
 """A client's call takes effect once, and its answer is true."""
 
+import math
+
 from durabbit.history import events as ev
 from tests.proof import workflows
-from tests.proof.rules.common import calls_of, plain, repeated, rule
+from tests.proof.rules.common import calls_of, closed_by, plain, repeated, rule
 
 _SIGNALS = {"note", "poke", "release"}
 _COMMANDS = {"book", "book_briefly"}
@@ -24,6 +26,48 @@ def a_start_makes_one_run(evidence):
         for parent in repeated(record.events[0].parent for record in records):
             if parent:
                 yield id, f"{parent} started it twice"
+
+
+@rule
+def a_refusal_has_its_cause(evidence):
+    """Else an engine that refused every call would keep all the other rules."""
+    for id, calls in evidence.calls.items():
+        for call in (each for each in calls if each.error and each.verb != "result"):
+            if id not in evidence.by_id:  # It is a schedule, and a deletion whose answer is lost is repeated.
+                justified = (call.verb, call.error) == ("delete", "NotFound")
+            else:
+                justified = _has_cause(evidence, evidence.by_id[id][0], call)
+            if not justified:
+                yield id, f"{call.verb} {call.value} raised {call.error}, for no reason"
+
+
+def _has_cause(evidence, record, call):
+    verbs = {each.verb for each in evidence.calls[call.id] if each.since <= call.at}
+    match call.verb, call.error:
+        case _, "RunClosed" | "ProcessClosed":
+            return closed_by(record, call.at) or (call.error == "ProcessClosed" and "cancel" in verbs)
+        case "inspect", "NondeterminismError":
+            return evidence.stalled
+        case "inspect", "NotFound":
+            return _was_unentered(evidence, record, call)
+        case "deposit", "UpdateRejected":
+            return "cancel" in verbs or _was_unentered(evidence, record, call)
+        case "deposit", "HandlerFailed":
+            return "cancel" in verbs or bool(record.all(ev.ActivityFailed))
+        case _, "CommandRefused":
+            return bool(verbs & {"cancel", "interrupt", "book_briefly"})
+        case verb, "ProcessExecutionError":
+            return verb == "book_briefly" or bool(verbs & {"cancel", "interrupt"})
+    return False
+
+
+def _was_unentered(evidence, record, call):
+    """Whether the call may have met a history whose code had yet to set its handlers."""
+    for history in record.histories:
+        entered = next((each.at.timestamp() for each in history if isinstance(each, ev.RunEntered)), math.inf)
+        if entered > call.since - evidence.delivery:
+            return True
+    return False
 
 
 @rule

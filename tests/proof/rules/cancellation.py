@@ -52,7 +52,7 @@ def no_activity_starts_in_a_stopped_run(evidence):
             ):
                 # One that was claimed just before may still begin, and so may the later items of a chunk.
                 started = since + evidence.delivery < effect.began.at < until and not call.chunk
-                if started and not evidence.may_have_lost_lease(effect, effect.began.at):
+                if started and not evidence.disturbances_of(effect, effect.began.at):
                     yield record.row.id, f"{effect.began} began although the run was stopped at {since}"
 
     for record, stop in calls_of(evidence, "cancel", "terminate"):

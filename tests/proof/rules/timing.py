@@ -4,6 +4,8 @@ from durabbit.backend.tickets import task_id
 from durabbit.history import events as ev
 from tests.proof.rules.common import ROUNDING, calls_of, effects_of, rule
 
+_SLOWEST_CLOCK = 0.99
+
 
 @rule
 def no_retry_is_early(evidence):
@@ -45,6 +47,33 @@ def no_timer_is_early(evidence):
                 for effect in effects_of(evidence, record, event.number):
                     if effect.began.at < passed - ROUNDING:
                         yield record.row.id, f"{effect.began} follows a timer that was due at {passed}"
+
+
+@rule
+def no_timeout_is_early(evidence):
+    for record in evidence.records:
+        for started, *_, last in (history for history in record.histories if history[1:]):
+            if isinstance(last, ev.RunTimedOut):
+                took = (last.at - (started.not_before or started.at)).total_seconds()
+                if took < started.timeout - ROUNDING:
+                    yield record.row.id, f"its timeout of {started.timeout} s passed after {took} s"
+        for call in () if evidence.clock_stepped else record.all(ev.ActivityScheduled):
+            for option, since, until in _timeouts_passed(evidence, record, call):
+                if until - since < getattr(call, option) * _SLOWEST_CLOCK - evidence.delivery / 4:
+                    yield record.row.id, f"the {option} of call {call.number} passed after {until - since} s"
+
+
+def _timeouts_passed(evidence, record, call):
+    """Each one's option, since when it counted, and when it passed."""
+    for effect in effects_of(evidence, record, call.number):
+        reason = effect.told and effect.told.reason
+        if reason == "total_timeout":
+            yield reason, call.at.timestamp(), effect.told.at
+        elif reason in ("timeout", "heartbeat_timeout") and not evidence.may_have_begun_blindly(effect):
+            yield reason, effect.began.at, effect.told.at
+    for end in record.all(ev.ActivityFailed):
+        if end.number == call.number and end.failure.type == "QueueTimeout":
+            yield "queue_timeout", call.at.timestamp(), end.at.timestamp()
 
 
 @rule

@@ -7,6 +7,7 @@ from collections import deque
 from contextvars import copy_context
 
 _MAX_CALLBACKS = 500_000
+_MOST_CANCELS = 1000
 
 
 class Livelock(Exception):
@@ -132,9 +133,11 @@ class Process(asyncio.AbstractEventLoop):
     def dismantle(self):
         """Unwind every task, once the simulation's verdict is in."""
         self.alive, self.frozen, self._on_error = True, False, lambda text: None
-        while pending := [task for task in self.tasks if not task.done()]:
-            self.tasks = pending
-            for task in pending:
+        for _ in range(_MOST_CANCELS):  # A broken engine may have a task that never ends.
+            self.tasks = [task for task in self.tasks if not task.done()]
+            if not self.tasks:
+                return
+            for task in list(self.tasks):
                 task.cancel()
             self.take_turn()
 

@@ -1,5 +1,6 @@
 """The memory store, at the far end of a connection that is slow and that fails."""
 
+import contextlib
 from functools import cache
 
 from durabbit_adapters.memory import MemoryStore
@@ -20,6 +21,12 @@ class Tables(MemoryStore):
         self._now = float
         self.isolate(lambda: self._now())
         self._database.open()
+        self._database.transaction = self._no_transaction
+
+    def _no_transaction(self, writes):
+        """One call runs at a time, and none is rolled back, so this only saves a tenth of a seed's time."""
+        self._database.now = self._now()
+        return contextlib.nullcontext(self._database._connection)
 
     async def _perform(self, work):
         return work()

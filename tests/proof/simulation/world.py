@@ -125,11 +125,15 @@ class World:
                 host.settings["concurrency"] > 2 for host in self.hosts.values() if host.settings
             ),
             clock_stepped=bool(self.counts["clock_step"]),
+            stalled=bool(self.counts["stall"]),
             queued=self.broker.held,
         )
         violations = [*self._complaints, *await invariants.check(self.app, found)]
         story = [found.entries, [(each.events, each.inbox) for each in records], self.timeline.callbacks]
         self.counts.update(runs=len(records), effects=len(found.effects), seconds=round(self.timeline.now))
+        self.counts["excused effects"] = sum(
+            found.may_have_lost_lease(each, each.undisturbed_until) for each in found.effects.values()
+        )
         digest = hashlib.blake2b(msgspec.json.encode(story), digest_size=8).hexdigest()
         return Report(self.seed, violations, digest, self.counts, found)
 
