@@ -46,6 +46,8 @@ def _has_cause(evidence, record, call):
     match call.verb, call.error:
         case _, "RunClosed" | "ProcessClosed":
             return closed_by(record, call.at) or (call.error == "ProcessClosed" and "cancel" in verbs)
+        case "reset", "RunOpen":  # It has no key, so one whose answer is lost meets the run that it made.
+            return len(evidence.by_id[call.id]) > 1
         case "inspect", "NondeterminismError":
             return evidence.stalled
         case "inspect", "NotFound":
