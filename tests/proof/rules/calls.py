@@ -47,7 +47,7 @@ def _has_cause(evidence, record, call):
         case _, "RunClosed" | "ProcessClosed":
             return closed_by(record, call.at) or (call.error == "ProcessClosed" and "cancel" in verbs)
         case "reset", "RunOpen":  # It has no key, so one whose answer is lost meets the run that it made.
-            return len(evidence.by_id[call.id]) > 1
+            return record.row.run_id in evidence.was_reset
         case "inspect", "NondeterminismError":
             return evidence.stalled
         case "inspect", "NotFound":
