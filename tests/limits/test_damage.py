@@ -203,6 +203,18 @@ async def test_a_wind_up_passes_over_a_damaged_outcome_but_not_over_a_newer_form
         await reaches(client.get(run.id), "child_closed")
 
 
+async def test_a_run_whose_last_task_is_unreadable_is_deleted_and_its_parent_is_told(stack, tables):
+    app = stack.app(flows)
+    async with app.worker() as client:
+        run = await client.start(parent)
+        await reaches(run, "child_started")
+    async with app.connect() as client:
+        await (child := client.get("child")).terminate()
+        await edit(tables, "tasks", "body", of(child), lambda body: b"?")
+        await child.delete()
+        await reaches(client.get(run.id), "child_closed")
+
+
 async def test_a_run_with_a_damaged_history_can_be_terminated_listed_and_deleted(stack, tables):
     async with stack.app(flows).worker() as client:
         run, other = await client.start(waiter, 1), await client.start(waiter, 2)

@@ -8,11 +8,16 @@ from msgspec import structs
 
 from durabbit.backend import steering
 from durabbit.backend.backend import Backend
+from durabbit.client.run import Run
+from durabbit.definitions.retries import Policy
+from durabbit.errors import NotFound
+from durabbit.history import events as ev
 from durabbit.runtime.calls import CallFuture
 from durabbit.runtime.execution import Execution
 from durabbit.schedules import rules
 from durabbit.values import CancelMode
 from durabbit.worker import pulls
+from durabbit.worker.attempt import Attempt
 from durabbit.worker.claims import Claim, Claims
 from durabbit.worker.sweeper import Sweeper
 from tests.proof import stories
@@ -134,6 +139,37 @@ def test_timers_that_fire_early(wrap):
 
     wrap(Execution, "advance", hasty)
     assert is_caught("no_timer_is_early", FAIR)
+
+
+def test_attempts_that_time_out_early(wrap):
+    wrap(
+        Attempt,
+        "_set_alarm",
+        lambda set_alarm, attempt, seconds, then: set_alarm(attempt, seconds / 10, then),
+    )
+    assert is_caught("no_timeout_is_early", FAIR)
+
+
+def test_runs_that_time_out_early(monkeypatch):
+    def hasty(started):
+        return started.timeout and started.at + timedelta(seconds=started.timeout / 10)
+
+    monkeypatch.setattr(ev.RunStarted, "deadline", property(hasty))
+    assert is_caught("no_timeout_is_early", FAIR)
+
+
+@pytest.mark.parametrize("wait", [None, 0.01], ids=["never", "always"])
+def test_retries_that_ignore_the_policy(wrap, wait):
+    wrap(Policy, "next_wait", lambda *args, **kwargs: wait)
+    assert is_caught("attempts_follow_the_policy", FAIR)
+
+
+def test_an_engine_that_refuses_every_query(wrap):
+    async def refuse(*args, **kwargs):
+        raise NotFound("no such query")
+
+    wrap(Run, "query", refuse)
+    assert is_caught("a_refusal_has_its_cause", FAIR)
 
 
 def test_a_fleet_that_admits_one_too_many(wrap, only_stories):

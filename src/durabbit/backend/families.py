@@ -16,10 +16,9 @@ from durabbit.values import OnParentClose
 
 async def delete(backend: Backend, run: Run) -> None:
     """A terminated run's relatives are known only from its history, so they are told before that goes."""
-    for task in await backend.store.tasks(run.run_id):
-        ticket = tickets.read_ticket(task.body)
-        if isinstance(ticket.job, WindUp) and ticket.job.relatives is None:
-            await Family(backend, run.run_id, ticket).wind_up(ticket.job)
+    task_id, ticket = steering.last_errand(backend, run)
+    if any(task.id == task_id for task in await backend.store.tasks(run.run_id)):
+        await Family(backend, run.run_id, ticket).wind_up(WindUp())
     await backend.store.delete([run.run_id])
 
 

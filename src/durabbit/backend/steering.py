@@ -118,17 +118,18 @@ async def terminate(backend: Backend, run: Run, reason: str | None, parent: ev.C
         spans.end(span)
 
 
-async def close(backend: Backend, run: Run, event: ev.Outcome, reason: str, trace: ev.Carrier | None) -> None:
-    """Close a run without its code. Its running activities are told the reason."""
-    ticket = tickets.Ticket(
+def last_errand(backend: Backend, run: Run) -> tuple[str, tickets.Ticket]:
+    """The id and ticket of the task that tells the relatives of a run that is closed without its code."""
+    return tickets.task_id(run.run_id, "terminated"), tickets.Ticket(
         version=tickets.VERSION, id=run.id, home=run.route, issued=backend.clock.now(), job=tickets.WindUp()
     )
+
+
+async def close(backend: Backend, run: Run, event: ev.Outcome, reason: str, trace: ev.Carrier | None) -> None:
+    """Close a run without its code. Its running activities are told the reason."""
+    task_id, ticket = last_errand(backend, run)
     errand = NewTask(
-        id=tickets.task_id(run.run_id, "terminated"),
-        route=run.route,
-        body=ev.encode(ticket),
-        due=backend.after_grace(),
-        errand=True,
+        id=task_id, route=run.route, body=ev.encode(ticket), due=backend.after_grace(), errand=True
     )
     if changed := await backend.store.terminate(
         run.run_id, event.status, outcome := ev.encode(event), errand

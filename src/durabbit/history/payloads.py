@@ -189,11 +189,6 @@ class Signature:
                 by_keyword = parameter.kind is parameter.KEYWORD_ONLY
                 self._required = 1 << 30 if by_keyword else len(self._positional)
 
-    @classmethod
-    def untyped(cls, owner: str) -> "Signature":
-        """For a function that is known here by its name alone."""
-        return cls(lambda *args, **kwargs: None, owner)
-
     def takes(self, count: int) -> bool:
         """Whether this many positional arguments make a whole call."""
         try:
