@@ -12,6 +12,8 @@ _RECONNECT_SECONDS = 1.5
 """A process that finds the store away asks again after a pause of up to a second."""
 _STALL_SECONDS = 10.0
 """Within which a process must have given up a silent connection to the store."""
+_SAVE_SECONDS = 4.0
+"""RabbitMQ saves a new quorum queue after a second or so, and gives no sign of it."""
 
 
 def _a_while(trial):
@@ -45,6 +47,9 @@ async def worker_frozen(trial):
 
 
 async def broker_killed(trial):
+    """Not just after a wipe: a queue that has not been saved may never answer again."""
+    await trial.queues.wait_until_declared()
+    await asyncio.sleep(_SAVE_SECONDS)
     await asyncio.to_thread(trial.broker.kill)
     await asyncio.to_thread(trial.broker.start)
 

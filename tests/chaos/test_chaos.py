@@ -28,5 +28,5 @@ async def test_nothing_is_lost_in_a_short_storm(private, tmp_path):
     report = await Trial(tmp_path, *private, FAULTS, runs=60, at_once=40, workers=2, calm=0.3).run()
     assert not report.violations, "\n".join(map(str, [report, *report.violations[:20]]))
     assert report.lost == 0
-    assert report.cancelled > 0
+    assert report.cancelled > report.started / 5, report
     assert set(report.faults) == {fault.__name__ for fault in FAULTS}

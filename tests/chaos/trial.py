@@ -6,52 +6,24 @@ import itertools
 import random
 import time
 from collections import Counter
-from dataclasses import dataclass
 
-import aio_pika
-from durabbit_adapters.amqp import addresses
-from durabbit_adapters.amqp.topology import DEAD, Topology
 from durabbit_adapters.postgres import PostgresStore
 
 from tests.chaos import faults as known
+from tests.chaos import probes
 from tests.chaos.fleet import Way, Worker
+from tests.chaos.queues import Queues
+from tests.chaos.report import Report
 from tests.chaos.worker import LEASE, note_stalls
 from tests.proof import evidence, invariants, programs, stories, workflows
 from tests.proof.invariants import Violation
-from tests.proof.ledger import Called, FileLedger
+from tests.proof.ledger import FileLedger
 from tests.support import servers
-from tests.support.waiting import eventually
 
 _DELIVERY = LEASE / 3 + 3
 """With no broker, a cancellation comes with the lease's next renewal. The rest is for a busy machine."""
 _PATIENCE = 120
 """The seconds after the last start and the last fault in which all must have ended."""
-
-
-@dataclass
-class Report:
-    started: int
-    cancelled: int
-    runs: int
-    """With children and the runs of schedules."""
-    effects: int
-    faults: Counter
-    seconds: float
-    lost: int
-    """Runs whose start was acknowledged, and that are missing or have not closed."""
-    violations: list[Violation]
-
-    def __str__(self):
-        broken = Counter(each.rule for each in self.violations)
-        return "\n".join(
-            [
-                f"{self.started} started and {self.cancelled} cancelled, in {self.seconds:.0f} s",
-                f"{self.runs} runs in all, with {self.effects} executions of activities",
-                *(f"{count:5} {name.replace('_', ' ')}" for name, count in sorted(self.faults.items())),
-                f"{self.lost} lost, {len(self.violations)} violations",
-                *(f"{count:5} {rule}" for rule, count in broken.items()),
-            ]
-        )
 
 
 class Trial:
@@ -62,6 +34,7 @@ class Trial:
         self.random = random.Random(seed)
         self.ledger = FileLedger(directory / "ledger")
         self.app = workflows.app_writing_to(self.ledger, servers.unique("chaos"))
+        self.queues = Queues(broker.url, self.app.name)
         self.workers = []
         self._directory = directory
         self._faults, self._struck, self._calm = faults, Counter(), calm
@@ -86,10 +59,13 @@ class Trial:
             # The proxies are in this process, so when it stalls every worker does.
             stack.callback(asyncio.create_task(note_stalls(self.ledger, None)).cancel)
             await self._play(client, store)
-            seconds, queued = time.monotonic() - began, await self._left_in_queues()
-            records = await evidence.read_records(store, self.app)
-        found = evidence.Evidence(records, self.ledger.entries(), LEASE, _DELIVERY, queued=queued)
-        return await self._judge(found, seconds)
+            seconds = time.monotonic() - began
+            await self.queues.wait_until_drained(len(self.workers))
+            # Read first, so that the probes are in no figure.
+            records, entries = await evidence.read_records(store, self.app), self.ledger.entries()
+            unproven = await probes.unproven_queues(client, self.app.name, self.store.url, self.broker.url)
+        found = evidence.Evidence(records, entries, LEASE, _DELIVERY, queued=self.queues.held)
+        return Report.of(found, self._struck, seconds, await self._judge(found, unproven))
 
     def cut_short(self):
         """Start no more runs than it takes for each fault to have struck."""
@@ -140,40 +116,15 @@ class Trial:
             await fault(self)
             self._struck[fault.__name__] += 1
 
-    async def _left_in_queues(self):
-        topology, held = Topology(self.app.name), {}
-        keys = [DEAD, *(f"{queue}.{kind}" for queue in programs.QUEUES for kind in ("runs", "activities"))]
-        async with await aio_pika.connect(addresses.of(self.broker.url)[0]) as connection:
-            channel = await connection.channel()
-
-            async def are_empty():
-                for name in map(topology.queue, keys):
-                    arguments = topology.arguments(name.rpartition("/")[2])
-                    queue = await channel.declare_queue(name, durable=True, arguments=arguments)
-                    held[name] = queue.declaration_result.message_count
-                return not any(held.values())
-
-            with contextlib.suppress(AssertionError):  # The checker says which are not.
-                await eventually(are_empty)
-        return held
-
-    async def _judge(self, found, seconds):
-        complaints = [*self._complaints, *(each for worker in self.workers for each in worker.complaints())]
-        violations = [Violation("no_process_errs", "", each) for each in complaints]
-        violations += await invariants.check(self.app, found)
-        calls = [each for each in found.entries if isinstance(each, Called) and not each.error]
-        started = {call.id for call in calls if call.verb == "start"}
-        closed = {record.row.id for record in found.records if record.outcome}
-        return Report(
-            started=len(started),
-            cancelled=len({call.id for call in calls if call.verb == "cancel"}),
-            runs=len(found.runs),
-            effects=len(found.effects),
-            faults=self._struck,
-            seconds=seconds,
-            lost=len(started - closed),
-            violations=violations,
-        )
+    async def _judge(self, found, unproven):
+        errors = [*self._complaints, *(each for worker in self.workers for each in worker.complaints())]
+        unserved = self.queues.complaints(len(self.workers))
+        return [
+            *(Violation("no_process_errs", "", each) for each in errors),
+            *(Violation("every_queue_is_consumed", "", each) for each in unserved),
+            *(Violation("messages_carry_work", "", f"no probe came through {key}") for key in unproven),
+            *await invariants.check(self.app, found),
+        ]
 
 
 def _stories(chance):
@@ -181,4 +132,13 @@ def _stories(chance):
         story = stories.generate(chance, f"run-{number}", depth=2)
         # The whole fleet runs two of these at a time, so more of them would only make a queue.
         if "scarce" not in repr(story) or chance.random() < 0.03:
-            yield story
+            yield _held_open_for_its_cancel(story)
+
+
+def _held_open_for_its_cancel(story):
+    """Many programs would end before the cancel came. The release, which opens a gate, comes after it."""
+    is_cancelled = any(verb == "cancel" for _, verb in story.calls)
+    # A retry or a firing forgets the release, and a machine stays open by itself.
+    if is_cancelled and story.phases and not story.options.keys() & {"attempts", "cron"}:
+        story.phases[-1] = programs.Steps([story.phases[-1], programs.Gate()])
+    return story
