@@ -326,3 +326,25 @@ async def test_a_claim_that_is_answered_after_its_task_was_done_starts_nothing(e
         done.set()
         await eventually(lambda: tasks.slots.free == 100)
     assert ledger.lines() == ["attempt 2"]
+
+
+async def test_a_timer_sets_off_no_sweep_of_tasks_or_schedules(embedded, monkeypatch):
+    app, swept = embedded.app(), []
+    monkeypatch.setattr("durabbit.worker.sweeper.PERIOD", HOUR)
+
+    @app.workflow
+    async def job() -> None:
+        for _ in range(5):
+            await asyncio.sleep(0.02)
+
+    async with app.worker() as client:
+        store = client._backend.store
+
+        def note(name, method):
+            monkeypatch.setattr(store, name, lambda *args: swept.append(name) or method(*args))
+
+        await client.run(job)  # The first sweeps are over after this.
+        for name in ("due_runs", "due_tasks", "expire_tasks", "due_schedules"):
+            note(name, getattr(store, name))
+        await client.run(job)
+    assert set(swept) == {"due_runs"}

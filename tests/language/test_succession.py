@@ -198,7 +198,7 @@ async def test_a_run_that_fails_after_a_cancel_or_times_out_is_not_retried(timel
 
 
 async def test_a_run_that_continues_in_its_first_step_needs_no_sweep(embedded, monkeypatch):
-    monkeypatch.setattr("durabbit.worker.sweeper.Sweeper.run", lambda self: asyncio.sleep(0))
+    monkeypatch.setattr("durabbit.worker.sweeper.Sweeper.start", lambda self, background: None)
     app = embedded.app()
 
     @app.workflow

@@ -19,7 +19,7 @@ from durabbit.values import CancelMode
 from durabbit.worker import pulls
 from durabbit.worker.attempt import Attempt
 from durabbit.worker.claims import Claim, Claims
-from durabbit.worker.sweeper import Sweeper
+from durabbit.worker.sweeper import Agenda
 from tests.proof import stories
 from tests.proof.simulation import world
 from tests.proof.simulation.weather import Weather
@@ -75,10 +75,10 @@ def test_a_store_that_ignores_the_fence(wrap):
 
 @pytest.mark.parametrize("unswept", ["runs", "activities"])
 def test_a_sweeper_that_overlooks_work(wrap, unswept):
-    def overlook(due_now, sweeper, rows):
-        return due_now(sweeper, [row for row in rows if f"/{unswept}/" not in row.route])
+    def overlook(due_now, agenda, rows):
+        return due_now(agenda, [row for row in rows if f"/{unswept}/" not in row.route])
 
-    wrap(Sweeper, "_due_now", overlook)
+    wrap(Agenda, "due_now", overlook)
     assert is_caught("every_run_closes", Weather(lost_message=0.5))
 
 

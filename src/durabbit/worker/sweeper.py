@@ -2,10 +2,11 @@
 
 import asyncio
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 
 from durabbit.backend.backend import Backend
-from durabbit.backend.background import wait_or_timeout
+from durabbit.backend.background import Background, wait_or_timeout
 from durabbit.ports.store import Due
 from durabbit.worker.firing import Firing
 from durabbit.worker.intake import Intake
@@ -19,7 +20,7 @@ _PAGE = 256
 
 
 class Agenda:
-    """When the next sweep is."""
+    """When a table is swept next."""
 
     def __init__(self, now: Callable[[], float]) -> None:
         self._now = now
@@ -34,6 +35,18 @@ class Agenda:
     def sweep_now(self) -> None:
         self.expect(self._now())
 
+    @property
+    def horizon(self) -> float:
+        """How far a sweep looks ahead."""
+        return self._now() + PERIOD
+
+    def due_now(self, rows: Sequence[Due]) -> list[str]:
+        """The first of the other rows is expected."""
+        now = self._now()
+        if upcoming := [row.due for row in rows if row.due > now]:
+            self.expect(upcoming[0])
+        return [row.id for row in rows if row.due <= now]
+
     async def wait(self) -> None:
         """Until something is expected, and at most one period."""
         loop = asyncio.get_running_loop()
@@ -45,52 +58,80 @@ class Agenda:
         self._next = math.inf
 
 
+class Agendas:
+    """One for each table. Every worker wakes for a timer, so that must cost each only one statement."""
+
+    def __init__(self, now: Callable[[], float]) -> None:
+        self.runs, self.tasks, self.schedules = Agenda(now), Agenda(now), Agenda(now)
+
+
 class Sweeper:
     def __init__(
-        self, backend: Backend, settings: Settings, agenda: Agenda, runs: Runs, tasks: Tasks, intake: Intake
+        self, backend: Backend, settings: Settings, agendas: Agendas, runs: Runs, tasks: Tasks, intake: Intake
     ) -> None:
         self._backend = backend
         self._settings = settings
-        self._agenda = agenda
         self._runs = runs
         self._tasks = tasks
         self._intake = intake
         self._firing = Firing(backend)
+        self._parts: dict[Agenda, Callable[[Agenda], Awaitable[int]]] = {
+            agendas.runs: self._sweep_runs,
+            agendas.schedules: self._sweep_schedules,
+            agendas.tasks: self._sweep_tasks,
+        }
 
-    async def run(self) -> None:
-        while True:
-            await self._backend.persist(self.sweep)
-            await self._agenda.wait()
+    def start(self, background: Background) -> None:
+        for agenda in self._parts:
+            background.keep_running(partial(self._follow, agenda))
 
     async def sweep(self) -> int:
         """Set off all that is due, and count it."""
-        store, settings, found = self._backend.store, self._settings, 0
-        horizon = self._backend.clock.now() + PERIOD
-        if settings.run_routes:
-            await self._runs.room()
-            if expiry := await store.expire_tasks(self._backend.app):
-                self._agenda.expect(expiry)
-            runs = self._due_now(await store.due_runs(settings.run_routes, horizon, _PAGE))
-            for run_id in runs:
-                self._runs.wake(run_id)
-            chores = self._due_now(await store.due_tasks(settings.run_routes, horizon, _PAGE))
-            await asyncio.gather(*map(self._tasks.claim_chore, chores))
-            if _PAGE in (len(runs), len(chores)):
-                self._agenda.sweep_now()
-            found += len(runs) + len(chores)
-        schedules = self._due_now(await store.due_schedules(self._backend.app, horizon, _PAGE))
-        if fired := await self._firing.fire(schedules):
-            self._agenda.sweep_now()  # To learn of their next ticks.
-            found += fired
-        if named := [*settings.activity_routes, *settings.deferred_routes]:
-            activities = self._due_now(await store.due_tasks(named, horizon, _PAGE))
-            self._intake.found(activities, more=len(activities) == _PAGE)
-            lines = await self._intake.pulls.look()
-            found += len(activities) + lines if self._tasks.slots.free > 0 else 0
-        return found
+        return sum([await sweep(agenda) for agenda, sweep in self._parts.items()])
 
-    def _due_now(self, rows: Sequence[Due]) -> list[str]:
-        now = self._backend.clock.now()
-        if upcoming := [row.due for row in rows if row.due > now]:
-            self._agenda.expect(upcoming[0])
-        return [row.id for row in rows if row.due <= now]
+    async def _follow(self, agenda: Agenda) -> None:
+        while True:
+            await self._backend.persist(self._parts[agenda], agenda)
+            await agenda.wait()
+
+    async def _sweep_runs(self, agenda: Agenda) -> int:
+        if not (routes := self._settings.run_routes):
+            return 0
+        await self._runs.room()
+        runs = agenda.due_now(await self._backend.store.due_runs(routes, agenda.horizon, _PAGE))
+        for run_id in runs:
+            self._runs.wake(run_id)
+        if len(runs) == _PAGE:
+            agenda.sweep_now()
+        return len(runs)
+
+    async def _sweep_schedules(self, agenda: Agenda) -> int:
+        backend = self._backend
+        schedules = agenda.due_now(await backend.store.due_schedules(backend.app, agenda.horizon, _PAGE))
+        if fired := await self._firing.fire(schedules):
+            agenda.sweep_now()  # To learn of their next ticks.
+        return fired
+
+    async def _sweep_tasks(self, agenda: Agenda) -> int:
+        return await self._sweep_chores(agenda) + await self._sweep_activities(agenda)
+
+    async def _sweep_chores(self, agenda: Agenda) -> int:
+        if not (routes := self._settings.run_routes):
+            return 0
+        store = self._backend.store
+        await self._runs.room()
+        if expiry := await store.expire_tasks(self._backend.app):
+            agenda.expect(expiry)
+        chores = agenda.due_now(await store.due_tasks(routes, agenda.horizon, _PAGE))
+        await asyncio.gather(*map(self._tasks.claim_chore, chores))
+        if len(chores) == _PAGE:
+            agenda.sweep_now()
+        return len(chores)
+
+    async def _sweep_activities(self, agenda: Agenda) -> int:
+        if not (routes := [*self._settings.activity_routes, *self._settings.deferred_routes]):
+            return 0
+        activities = agenda.due_now(await self._backend.store.due_tasks(routes, agenda.horizon, _PAGE))
+        self._intake.found(activities, more=len(activities) == _PAGE)
+        lines = await self._intake.pulls.look()
+        return len(activities) + lines if self._tasks.slots.free > 0 else 0

@@ -34,7 +34,7 @@ from durabbit.worker.runs import Runs
 from durabbit.worker.settings import Settings
 from durabbit.worker.settler import Settler
 from durabbit.worker.stepper import Stepper
-from durabbit.worker.sweeper import Agenda, Sweeper
+from durabbit.worker.sweeper import Agendas, Sweeper
 from durabbit.worker.tasks import Tasks
 from durabbit.worker.verdicts import Verdict
 
@@ -63,8 +63,8 @@ class Worker:
         self.admissions = Background()
         self._guard = Guard(settings.step_timeout)
         self._cache = Cache(settings.cache, self._guard)
-        agenda = Agenda(backend.clock.now)
-        settler = Settler(backend, agenda.expect)
+        agendas = Agendas(backend.clock.now)
+        settler = Settler(backend, agendas.tasks.expect)
         self.claims = Claims(backend, settings.lease)
         self.activities = Activities(catalog, backend, self.claims, client, self._resources)
         self._remote = RemoteAttempts(catalog, backend, settings.lease, self._record)
@@ -76,17 +76,17 @@ class Worker:
             self._remote,
             settler,
             self._finish,
-            agenda.expect,
+            agendas.tasks.expect,
         )
         stepper = Stepper(
-            catalog, backend, self._cache, self._guard, self.tasks, agenda.expect, self.step_lease
+            catalog, backend, self._cache, self._guard, self.tasks, agendas.runs.expect, self.step_lease
         )
         self.runs = Runs(
             backend, self._cache, stepper, Queries(backend, self._cache, self._guard, stepper), settler
         )
-        self.intake = Intake(backend, settings, self.tasks, self._consume_activities, agenda.sweep_now)
+        self.intake = Intake(backend, settings, self.tasks, self._consume_activities, agendas.tasks.sweep_now)
         self.gauges = Gauges(backend, settings, self.tasks.slots)
-        self.sweeper = Sweeper(backend, settings, agenda, self.runs, self.tasks, self.intake)
+        self.sweeper = Sweeper(backend, settings, agendas, self.runs, self.tasks, self.intake)
 
     def _finish(self, claim: Claim, reply: ev.Reply) -> Awaitable[bool]:
         return self.runs.finish(claim, reply)
@@ -132,7 +132,7 @@ class Worker:
         for queue in settings.queues if settings.run_routes else ():
             await backend.transport.consume(routes.transport_queue(queue, routes.RUNS), self._on_run_message)
         await self._consume_activities(True)
-        self._feeders.keep_running(self.sweeper.run)
+        self.sweeper.start(self._feeders)
         self._feeders.keep_running(self._keep_house)
         log.info("worker for app %r is ready on queues %s", backend.app, ", ".join(settings.queues))
 
