@@ -14,6 +14,9 @@ from tests.support.stacks import Ledger, daemon_app
 
 app = daemon_app()
 
+if name := os.environ.get("SHOP_DIES_OF"):
+    signal.raise_signal(signal.Signals[name])
+
 add = durabbit.Signal("add", int)
 finish = durabbit.Signal("finish")
 total = durabbit.Query("total", int)

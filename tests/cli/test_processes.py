@@ -81,3 +81,15 @@ async def test_a_wrong_setting_is_reported_once(embedded):
     daemon = embedded.spawn(shop, "--processes", "3", "--cache", "-1")
     assert await daemon.exit_status() == 1
     assert daemon.log() == "error: cache must be a whole number of 0 or more, not -1\n"
+
+
+@pytest.mark.parametrize(
+    ("number", "how"), [(signal.SIGKILL, "was killed by signal 9"), (signal.SIGTERM, "exited with status 0")]
+)
+async def test_a_first_worker_that_is_ended_while_it_starts_fails_the_command(
+    embedded, monkeypatch, number, how
+):
+    monkeypatch.setenv("SHOP_DIES_OF", number.name)
+    daemon = embedded.spawn(shop, "--processes", "2")
+    assert await daemon.exit_status() == 1
+    assert f"{how} before its worker had started" in daemon.log()

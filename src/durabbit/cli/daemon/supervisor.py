@@ -67,11 +67,15 @@ class _Supervisor:
         while not self._stopping.is_set():
             born = clock()
             pid, status = await self._run_worker(place)
-            if self._stopping.is_set() or not self._one_has_started.is_set():
+            if self._stopping.is_set():
                 return status
+            how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+            if not self._one_has_started.is_set():
+                if status <= 0:  # Else it has said why.
+                    log.error("process %d %s before its worker had started", pid, how)
+                return 1
             lasted = clock() - born > _LONGEST_PAUSE
             pause = _SHORTEST_PAUSE if lasted else min(max(2 * pause, _SHORTEST_PAUSE), _LONGEST_PAUSE)
-            how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
             log.warning("process %d %s. Another starts in %g s.", pid, how, pause)
             await wait_or_timeout(self._stopping, pause)
         return 0
