@@ -15,6 +15,7 @@ from scripts.servers import ServerError, private_servers
 
 CHECKOUT = Path(__file__).resolve().parent.parent
 SUITES = ["steady", "tracing", "fan_out", "machines", "dashboard", "fleet", "scale", "soak"]
+SUITES_IN_ROUNDS = ["steady", "fleet"]
 
 
 class MeasurementFailed(Exception):
@@ -58,8 +59,12 @@ def medians(rounds: list[Figures]) -> Figures:
     return {name: statistics.median(figures[name] for figures in rounds) for name in rounds[0]}
 
 
-def measure_alone(module: str, count: int | None) -> int:
-    command = [sys.executable, "-m", f"benchmarks.{module}", *(["--count", str(count)] if count else [])]
+def measure_alone(module: str, arguments: argparse.Namespace) -> int:
+    command = [sys.executable, "-m", f"benchmarks.{module}"]
+    if arguments.count:
+        command += ["--count", str(arguments.count)]
+    if module in SUITES_IN_ROUNDS:
+        command += ["--rounds", str(arguments.rounds)]
     with private_servers() as servers:
         return subprocess.run(command, cwd=CHECKOUT, env=os.environ | servers).returncode
 
@@ -67,7 +72,8 @@ def measure_alone(module: str, count: int | None) -> int:
 def main() -> int:
     cases, arguments = parse_arguments()
     if arguments.suite:
-        return max(measure_alone(module, arguments.count) for module in arguments.suite)
+        statuses = [measure_alone(module, arguments) for module in arguments.suite]
+        return int(any(statuses))
     return measure_workloads(cases, arguments)
 
 

@@ -63,14 +63,15 @@ def worker() -> Iterator[None]:
 
 
 async def main(arguments: argparse.Namespace) -> None:
-    loop, probe = asyncio.get_running_loop(), Probe()
+    loop, probe, collecting = asyncio.get_running_loop(), Probe(), asyncio.Lock()
     # Celery's client blocks, and a result comes to the thread that asked for it.
     with ThreadPoolExecutor(1) as client:
 
         async def run_once(x: int) -> int:
             steps = add_one.s(x).set(ignore_result=True), add_one.s().set(ignore_result=True), add_one.s()
             result = await loop.run_in_executor(client, chain(*steps).apply_async)
-            return await loop.run_in_executor(client, lambda: result.get(timeout=60, interval=0))
+            async with collecting:  # Else starts queue behind all the waits, and half as many are in flight.
+                return await loop.run_in_executor(client, lambda: result.get(timeout=60, interval=0))
 
         async def cancel_once() -> float:
             probe.arm()

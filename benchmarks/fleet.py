@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import json
 import os
+import statistics
 import sys
 import time
 from collections import Counter
@@ -84,7 +85,8 @@ def milliseconds_of(name: str) -> float:
     return 1e3 * sum(sum(each.cpu_times()[:4]) for each in servers)
 
 
-async def measure(workers: int, local: bool, count: int) -> list[str]:
+async def measure(workers: int, local: bool, count: int) -> list[float]:
+    """Workflows a second, then the COLUMNS."""
     async with scratch_database() as store, contextlib.AsyncExitStack() as stack:
         processes = [await stack.enter_async_context(worker(store)) for _ in range(workers)]
         client = await stack.enter_async_context(app.connect(store=store, broker=os.environ["AMQP_URL"]))
@@ -102,18 +104,28 @@ async def measure(workers: int, local: bool, count: int) -> list[str]:
 
         before = await run(min(count, 300))
         used = await run(count) - before
-    costs = [f"{used[column] / count:,.{0 if 'bytes' in column else 2}f}" for column in COLUMNS]
-    return ["local" if local else "queue", str(workers), f"{count / used['seconds']:,.0f}", *costs]
+    return [count / used["seconds"], *(used[column] / count for column in COLUMNS)]
 
 
-async def main(count: int) -> None:
-    rows = [await measure(workers, local, count) for local in (False, True) for workers in (1, 2, 4)]
+def row(workers: int, local: bool, rounds: list[list[float]]) -> list[str]:
+    medians = map(statistics.median, zip(*rounds, strict=True))
+    figures = [f"{figure:,.{0 if figure >= 100 else 2}f}" for figure in medians]
+    return ["local" if local else "queue", str(workers), *figures]
+
+
+async def main(count: int, rounds: int) -> None:
+    samples = {(workers, local): [] for local in (False, True) for workers in (1, 2, 4)}
+    for _ in range(rounds):
+        for fleet, measured in samples.items():
+            measured.append(await measure(*fleet, count))
+    rows = [row(*fleet, measured) for fleet, measured in samples.items()]
     print(f"\nFor each workflow:\n\n{report.table(['mode', 'workers', 'workflows/s', *COLUMNS], rows)}")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("-n", "--count", type=workloads.positive, default=3000, help="workflows")
+    parser.add_argument("--rounds", type=workloads.positive, default=3)
     parser.add_argument("--serve", metavar="STORE", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
-    uvloop.run(serve(arguments.serve) if arguments.serve else main(arguments.count))
+    uvloop.run(serve(arguments.serve) if arguments.serve else main(arguments.count, arguments.rounds))

@@ -18,7 +18,7 @@ import uvloop
 
 import durabbit
 from benchmarks.database import scratch_database, unique_name
-from benchmarks.verdicts import Row, at_most, conclude, timed, verdict
+from benchmarks.verdicts import Row, at_most, conclude, timed
 from benchmarks.workloads import positive
 
 WINDOW = 200
@@ -104,7 +104,7 @@ async def left_behind(name: str, source: object, count: int) -> list[str]:
     threads, tasks, objects = (max(0, now - then) for now, then in zip(await census(), before, strict=True))
     figures = f"{threads} threads, {tasks} tasks, {objects} objects"
     met = not threads and not tasks and objects < STRAY_OBJECTS
-    return [f"{count:,} links to {name}", "nothing left", figures, verdict(met)]
+    return Row(f"{count:,} links to {name}", "nothing left", figures, met)
 
 
 async def main(count: int) -> int:

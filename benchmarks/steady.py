@@ -16,7 +16,7 @@ import uvloop
 
 import durabbit
 from benchmarks.database import scratch_database, unique_name
-from benchmarks.verdicts import Row, at_least, at_most, conclude, timed
+from benchmarks.verdicts import Row, at_least, at_most, conclude, median, timed
 from benchmarks.workloads import positive
 from durabbit.worker.settings import CONCURRENCY
 
@@ -151,15 +151,21 @@ async def two_workers(worker: Worker) -> list[Row]:
     ]
 
 
-async def main(steps: int) -> int:
-    logging.getLogger("durabbit").setLevel(logging.ERROR)  # The bursts and the long history are meant.
+async def one_round(steps: int) -> list[Row]:
     async with scratch_database() as store:
         worker = partial(app.worker, store=store, broker=os.environ["AMQP_URL"])
         rows = [await idle(worker), await full_slots(worker, steps), *await two_workers(worker)]
-        return conclude([*await long_runs(worker, steps), *rows])
+        return [*await long_runs(worker, steps), *rows]
+
+
+async def main(steps: int, rounds: int) -> int:
+    logging.getLogger("durabbit").setLevel(logging.ERROR)  # The bursts and the long history are meant.
+    return conclude(list(map(median, *[await one_round(steps) for _ in range(rounds)])))
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("-n", "--count", type=positive, default=10_000, help="steps of the long run")
-    sys.exit(uvloop.run(main(max(parser.parse_args().count, 100))))
+    parser.add_argument("--rounds", type=positive, default=3)
+    arguments = parser.parse_args()
+    sys.exit(uvloop.run(main(max(arguments.count, 100), arguments.rounds)))

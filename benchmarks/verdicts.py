@@ -4,12 +4,19 @@ import contextlib
 import os
 import time
 from collections.abc import AsyncIterator, Awaitable
+from typing import NamedTuple
 
 import durabbit
 from benchmarks import report
 from benchmarks.database import scratch_database
 
-Row = list[str]
+
+class Row(NamedTuple):
+    title: str
+    bound: str
+    measured: str
+    met: bool
+    ratio: float = 0.0
 
 
 def at_most(title: str, figure: float, baseline: float, bound: float, unit: str) -> Row:
@@ -21,16 +28,21 @@ def at_least(title: str, figure: float, baseline: float, bound: float, unit: str
 
 
 def _row(title: str, bound: str, figure: float, baseline: float, unit: str, *, met: bool) -> Row:
-    return [title, bound, f"{figure:,.4g} / {baseline:,.4g} {unit} = {figure / baseline:.3g}x", verdict(met)]
+    ratio = figure / baseline
+    return Row(title, bound, f"{figure:,.4g} / {baseline:,.4g} {unit} = {ratio:.3g}x", met, ratio)
 
 
-def verdict(met: bool) -> str:
-    return "met" if met else "MISSED"
+def median(*rounds: Row) -> Row:
+    """The round with the median ratio, and the spread of all."""
+    ordered = sorted(rounds, key=lambda row: row.ratio)
+    middle = ordered[len(ordered) // 2]
+    return middle._replace(measured=f"{middle.measured} ({ordered[0].ratio:.3g} to {ordered[-1].ratio:.3g})")
 
 
 def conclude(rows: list[Row]) -> int:
-    print(f"\n{report.table(['target', 'bound', 'measured', 'verdict'], rows)}")
-    return int(any(row[-1] == "MISSED" for row in rows))
+    cells = [[row.title, row.bound, row.measured, "met" if row.met else "MISSED"] for row in rows]
+    print(f"\n{report.table(['target', 'bound', 'measured', 'verdict'], cells)}")
+    return int(not all(row.met for row in rows))
 
 
 async def timed(call: Awaitable[object]) -> float:
