@@ -23,8 +23,12 @@ def no_retry_is_early(evidence):
 def no_timer_is_cut_short(evidence):
     """A timer counts from the workflow's present, so that must not lie before an effect that it has seen."""
     for record in () if evidence.clock_stepped else evidence.records:
+        chunks = {call.number for call in record.all(ev.ActivityScheduled) if call.chunk}
         for end in record.all(ev.ActivityCompleted):
-            ends = [each.ended.at for each in effects_of(evidence, record, end.number) if each.ended]
+            effects = effects_of(evidence, record, end.number)
+            if end.number in chunks:  # It completes even if an item was given up and is still running.
+                effects = [each for each in effects if each.began.effect.encode() in bytes(end.result)]
+            ends = [each.ended.at for each in effects if each.ended]
             if end.seen and (lag := min(ends, default=0) - end.seen.timestamp()) > evidence.delivery / 4:
                 yield record.row.id, f"its clock was {lag:.3f} s behind when it saw {end}"
 
