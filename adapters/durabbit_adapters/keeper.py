@@ -3,6 +3,7 @@
 import asyncio
 from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from functools import partial
 from typing import Any, Generic, Protocol, TypeVar
 
 from durabbit.backend.background import Background
@@ -114,7 +115,7 @@ class Keeper(Generic[LinkT]):
             link = self._nodes[0]()
             self._nodes.rotate(-1)
             try:
-                failure = await _failure_of(link.connect(), _CONNECT_SECONDS)
+                failure = await _failure_of(link.connect, _CONNECT_SECONDS)
                 if not failure:
                     return self._explained(await self._hold(link))
                 errors.append(self._explained(failure))
@@ -136,13 +137,17 @@ class Keeper(Generic[LinkT]):
             self._outage.back()
         while not (await asyncio.wait([link.broken], timeout=_PROBE_SECONDS))[0]:
             self._pause = _SHORTEST_PAUSE
-            failure = self._probe and await _failure_of(self._probe(link), _ANSWER_SECONDS)
+            failure = self._probe and await _failure_of(partial(self._probe, link), _ANSWER_SECONDS)
             if failure and not link.broken.done():
                 return failure
         return link.broken.result()
 
 
-async def _failure_of(call: Awaitable[None], seconds: float) -> BaseException | None:
+async def _failure_of(call: Callable[[], Awaitable[None]], seconds: float) -> BaseException | None:
     """Even a CancelledError, which aiormq raises in the calls that wait on a connection that closes."""
-    [failure] = await asyncio.gather(asyncio.wait_for(call, seconds), return_exceptions=True)
+
+    async def in_time() -> None:
+        await asyncio.wait_for(call(), seconds)  # Made here, since this task may be cancelled unstarted.
+
+    [failure] = await asyncio.gather(in_time(), return_exceptions=True)
     return failure

@@ -117,6 +117,28 @@ async def test_a_worker_gives_up_silent_connections_to_the_broker(shop, caplog):
             await logs(caplog, "the broker is back")
             for run in runs:
                 await shop.ships_once(run)
+    assert not [record.getMessage() for record in caplog.records if record.name.startswith("aiormq")]
+
+
+async def test_a_keeper_that_is_closed_at_any_moment_leaves_no_call_unawaited(recwarn):
+    class Link:
+        broken = asyncio.Future()
+
+        async def connect(self):
+            pass
+
+        close = connect
+
+    for turns in range(12):
+        kept = keeper.Keeper("broker", [Link], durabbit.Unavailable)
+        opening = asyncio.create_task(kept.open())
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        opening.cancel()
+        await kept.close()
+        await asyncio.wait([opening])
+    gc.collect()
+    assert not [each for each in recwarn if "never awaited" in str(each.message)]
 
 
 async def test_a_queue_that_does_not_answer_holds_up_no_work(shop, monkeypatch):

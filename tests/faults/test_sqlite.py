@@ -23,6 +23,7 @@ def lines_of(runs):
     return sorted(f"{run.id} {each}" for run in runs for each in ("first", 0, 1, 2))
 
 
+@pytest.mark.timeout(sized(120, full=400))
 async def test_eight_processes_share_one_file(embedded, ledger):
     daemons = [embedded.spawn(tally, "--concurrency", "1") for _ in range(8)]  # They race to make it, too.
     await asyncio.gather(*(daemon.ready() for daemon in daemons))

@@ -77,7 +77,8 @@ class AmqpTransport:
             raise Unavailable(f"RabbitMQ at {self._shown} cannot be reached")
         try:
             async with asyncio.timeout(_REQUEST_SECONDS):
-                yield link
+                with causes.quiet_aiormq():
+                    yield link
         except BaseException as error:
             if not is_fault(error):
                 raise
