@@ -139,6 +139,23 @@ async def test_a_process_that_only_listens_outlives_a_deleted_exchange(amqp, bro
     await gets_through(lambda: ada.send(bob, b"cancel"), lambda: bob.received)
 
 
+async def test_an_address_that_is_bound_while_the_exchange_is_deleted_is_not_trusted(
+    amqp, broker, monkeypatch
+):
+    link = await (await amqp.join()).transport._keeper.wait()
+    bind = aio_pika.Queue.bind
+
+    async def bind_as_the_exchange_goes(*arguments):
+        monkeypatch.undo()
+        await bind(*arguments)
+        await broker.channel.exchange_delete(broker.exchange)
+
+    monkeypatch.setattr(aio_pika.Queue, "bind", bind_as_the_exchange_goes)
+    with pytest.raises(aio_pika.exceptions.ChannelNotFoundEntity):
+        await link.bind_address()
+    await link.broken
+
+
 async def test_pausing_in_a_stream_of_messages_strands_none(amqp):
     ada, bob = await amqp.join(), await amqp.join()
     await asyncio.gather(*map(ada.publish, bodies := [b"%d" % n for n in range(200)]))

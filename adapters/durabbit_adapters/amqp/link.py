@@ -94,6 +94,8 @@ class Link:
     async def bind_address(self) -> None:
         """A deleted exchange takes its bindings with it, and the broker tells nobody."""
         await self._own.bind(self._topology.exchange, self._address)
+        # A bind that meets the deletion succeeds but never routes, even if repeated. This ends the link.
+        await self._inbound.get_exchange(self._topology.exchange)
 
     async def _channel(self, url: str, role: str) -> AbstractChannel:
         named: dict[str, Any] = {"connection_name": f"durabbit {self._wiring.app} {role}"}
