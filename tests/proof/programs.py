@@ -1,6 +1,9 @@
 """Workflows as data, and a generator of them. Each ends by itself once its run has been released."""
 
-from msgspec import Struct
+from msgspec import Struct, to_builtins
+
+DEEPEST = 95
+"""A program is a payload, which with the arguments around it may be nested 100 deep."""
 
 
 class Node(Struct, tag=True, frozen=True, omit_defaults=True):
@@ -109,6 +112,12 @@ AnyNode = (
 QUEUES = ("default", "side")
 
 
+def nesting(value):
+    if isinstance(value, dict):
+        value = [*value.values()]
+    return 1 + max(map(nesting, value), default=0) if isinstance(value, list) else 0
+
+
 class Generator:
     def __init__(self, random):
         self._random = random
@@ -118,7 +127,13 @@ class Generator:
         self._scarce = random.choice([0.0, 0.0, 0.1, 0.8])
         self._options = random.choice([0.02, 0.05, 0.2])
 
-    def phases(self, depth=3, *, gates=True):
+    def program(self, depth, *, gates):
+        """Children can have children without end, so one that is too deep to start is drawn again."""
+        while nesting(to_builtins(phases := self._phases(depth, gates=gates))) > DEEPEST:
+            pass
+        return phases
+
+    def _phases(self, depth, *, gates):
         """A run's histories. It continues as new from each to the next."""
         return [self._node(depth, gates) for _ in range(self._random.choice([1, 1, 1, 2, 3]))]
 
@@ -200,5 +215,5 @@ class Generator:
         how = self._random.choice(["await", "await", "await", "steer", "cancel", "leave"])
         if shared := self._chance(self._shared):
             options |= self._some(0.4, if_running=["replace", "fail"], if_closed=["join", "restart", "fail"])
-        child = Child(self.phases(depth, gates=False), how, options, shared)
+        child = Child(self._phases(depth, gates=False), how, options, shared)
         return Tolerant(child) if self._chance(0.7) else child

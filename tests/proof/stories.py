@@ -71,7 +71,7 @@ def generate(random, id, *, depth=3, cancelled=1 / 3):
     """`cancelled` is the share of the runs that are cancelled at a random moment."""
     generator, kind = programs.Generator(random), random.random()
     if kind < 0.06:
-        return _about_a_schedule(random, id, generator.phases(1, gates=False))
+        return _about_a_schedule(random, id, generator.program(1, gates=False))
     if kind < 0.18:
         phases, options, verbs, last = (
             None,
@@ -90,7 +90,7 @@ def generate(random, id, *, depth=3, cancelled=1 / 3):
         if "cron" in options:
             options.pop("delay", None)
         # A retry or a firing forgets the signals that were received before it, and so the release.
-        phases = generator.phases(
+        phases = generator.program(
             1 if "cron" in options else depth, gates=not options.keys() & {"attempts", "cron"}
         )
         verbs, last = ["note", "note", "poke", "deposit", "inspect"], "release"

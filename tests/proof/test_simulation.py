@@ -5,8 +5,12 @@ import subprocess
 import sys
 from collections import Counter
 from dataclasses import fields
+from random import Random
+
+import msgspec
 
 from durabbit.history import events as ev
+from tests.proof import programs
 from tests.proof.simulation.weather import Weather
 from tests.proof.simulation.world import simulate
 from tests.support.stacks import ROOT
@@ -25,6 +29,16 @@ def test_no_seed_breaks_an_invariant_and_the_seeds_meet_every_fault_and_event():
     runs = [record for report in reports for record in report.evidence.runs]
     recorded = {type(event) for record in runs for event in record.events + record.inbox}
     assert set(ev.AnyEvent.__args__) - recorded == {ev.Patched, ev.SignalSetAside}
+
+
+def test_a_program_that_is_too_deep_to_start_is_drawn_again(monkeypatch):
+    def deepest():
+        drawn = (programs.Generator(Random(seed)).program(3, gates=True) for seed in range(50))
+        return max(programs.nesting(msgspec.to_builtins(each)) for each in drawn)
+
+    assert deepest() > 8
+    monkeypatch.setattr(programs, "DEEPEST", 8)
+    assert deepest() <= 8
 
 
 def test_a_seed_runs_alike_in_another_process_and_after_other_seeds():
