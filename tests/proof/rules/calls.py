@@ -46,7 +46,7 @@ def _has_cause(evidence, record, call):
     match call.verb, call.error:
         case _, "RunClosed" | "ProcessClosed":
             return closed_by(record, call.at) or (call.error == "ProcessClosed" and "cancel" in verbs)
-        case "reset", "RunOpen":  # It has no key, so one whose answer is lost meets the run that it made.
+        case "reset", "RunOpen" | "AlreadyStarted":  # It has no key, so a repeat meets the run that it made.
             return record.row.run_id in evidence.was_reset
         case "inspect", "NondeterminismError":
             return evidence.stalled
