@@ -195,6 +195,24 @@ async def test_a_delayed_run_keeps_its_signals_and_begins_on_time(timeless):
         assert await run.result() == ("early", due, due)
 
 
+async def test_a_delay_passes_by_the_stores_clock_and_not_by_that_of_the_worker_that_starts_it(
+    app, job, monkeypatch
+):
+    async with app.worker() as client:
+        backend, start = client._backend, client._backend.start
+
+        async def start_and_run_ahead(new):
+            stored = await start(new)
+            backend.clock.observe(backend.clock.now() + 7200, backend.clock.uptime())
+            return stored
+
+        monkeypatch.setattr(backend, "start", start_and_run_ahead)
+        run = await client.start(job.options(delay=3600), "later")
+        await run.signal(end, "early")
+        await reaches(run, "signal_received")
+        assert "run_entered" not in await kinds(run)
+
+
 async def test_a_run_cancelled_during_its_delay_never_enters_its_function(app):
     @app.workflow
     async def cleans_up() -> str:

@@ -143,7 +143,8 @@ async def _insert(backend: Backend, wish: Start, generation: int) -> bool:
     new.inbox = [(ev.encode(wish.signal), wish.signal_key)] if wish.signal else []
     new.watcher = backend.address if wish.watch else None
     worker = backend.worker
-    if worker and worker.serves(new.route) and not (new.inbox or started.replaces):
+    # An adopted run takes its first step with no read, and a delay must pass by the store's own clock.
+    if worker and worker.serves(new.route) and not (new.inbox or started.replaces or started.not_before):
         new.holder, new.due = backend.address, backend.clock.now() + worker.step_lease
     if not await backend.start(new):
         return False
