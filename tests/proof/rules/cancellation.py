@@ -80,12 +80,13 @@ def cleanup_follows_the_work(evidence):
 def cleanup_runs_to_its_end(evidence):
     for record in evidence.records:
         ends = {event.number: event for event in record.all(ev.ActivityEnded)}
-        for call in (
-            record.all(ev.ActivityScheduled)
-            if record.row.status in ("completed", "failed", "cancelled")
-            else ()
-        ):
-            if call.detached and not isinstance(
-                ends.get(call.number), ev.ActivityCompleted | ev.ActivityFailed
-            ):
-                yield record.row.id, f"the detached call {call.number} was cut short"
+        for history in record.histories:
+            # These allow no cleanup. Each tick of a cron run can time out on its own.
+            if any(isinstance(event, ev.RunTerminated | ev.RunTimedOut) for event in history):
+                continue
+            for call in history if record.outcome else ():
+                is_cleanup = isinstance(call, ev.ActivityScheduled) and call.detached
+                if is_cleanup and not isinstance(
+                    ends.get(call.number), ev.ActivityCompleted | ev.ActivityFailed
+                ):
+                    yield record.row.id, f"the detached call {call.number} was cut short"
