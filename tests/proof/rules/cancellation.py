@@ -80,11 +80,12 @@ def cleanup_follows_the_work(evidence):
 def cleanup_runs_to_its_end(evidence):
     for record in evidence.records:
         ends = {event.number: event for event in record.all(ev.ActivityEnded)}
-        for history in record.histories:
-            # These allow no cleanup. Each tick of a cron run can time out on its own.
-            if any(isinstance(event, ev.RunTerminated | ev.RunTimedOut) for event in history):
+        for history in record.histories if record.outcome else ():
+            # Each tick of a cron run can time out on its own. A termination may still be in the inbox.
+            ending = [*history, record.outcome] if history is record.histories[-1] else history
+            if any(isinstance(event, ev.RunTerminated | ev.RunTimedOut) for event in ending):
                 continue
-            for call in history if record.outcome else ():
+            for call in history:
                 is_cleanup = isinstance(call, ev.ActivityScheduled) and call.detached
                 if is_cleanup and not isinstance(
                     ends.get(call.number), ev.ActivityCompleted | ev.ActivityFailed
