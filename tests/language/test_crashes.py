@@ -10,6 +10,7 @@ import tenacity
 import durabbit
 from durabbit.backend import steering
 from durabbit.backend.families import Family
+from durabbit.worker.errands import Errand
 from tests.support.crashes import crash_at_every_write
 from tests.support.waiting import becomes, eventually, kinds, reaches
 
@@ -248,6 +249,42 @@ async def test_a_repeated_errand_keeps_to_its_run_when_the_id_has_passed_on(embe
         await second.signal(number, 2)
         assert await second.result() == 3
         assert "run_followed" not in await kinds(second)
+
+
+@pytest.mark.parametrize("if_running", ["join", "fail"])
+async def test_a_child_that_gets_its_id_only_after_its_parent_has_ended_is_cancelled(
+    stack, monkeypatch, if_running
+):
+    app, carry_out = stack.app(), Errand.carry_out
+    starting, wound_up, id_is_free = asyncio.Event(), asyncio.Event(), asyncio.Event()
+
+    @app.workflow(id="child")
+    async def child() -> int:
+        return await number.receive()
+
+    @app.workflow
+    async def parent() -> int:
+        return await child.options(if_running=if_running)()
+
+    async def late_to_start(errand):
+        if not starting.is_set():
+            starting.set()
+            await id_is_free.wait()
+        try:
+            return await carry_out(errand)
+        finally:
+            wound_up.set()
+
+    monkeypatch.setattr(Errand, "carry_out", late_to_start)
+    async with app.worker() as client:
+        first, run = await client.start(child), await client.start(parent)
+        await starting.wait()
+        await run.terminate()
+        await wound_up.wait()
+        await first.terminate()
+        id_is_free.set()
+        await becomes(client.get("child"), "cancelled")
+        assert "run_followed" not in await kinds(first)
 
 
 async def test_a_start_is_not_repeated_for_a_child_that_has_ended_and_been_deleted(

@@ -37,6 +37,15 @@ def _end_key(number: int) -> str:
     return f"child/{number}"
 
 
+class _Undecided(Exception):
+    pass
+
+
+async def _leave_to_errand(choice: Choice) -> None:
+    """Only the errand that starts a child can store a choice, so only it may make one."""
+    raise _Undecided
+
+
 class Family:
     def __init__(self, backend: Backend, run_id: str, ticket: Ticket) -> None:
         self._backend = backend
@@ -51,7 +60,7 @@ class Family:
         self,
         child: ev.ChildScheduled,
         choice: Choice | None,
-        keep: Callable[[Choice], Awaitable[None]] | None = None,
+        keep: Callable[[Choice], Awaitable[None]],
     ) -> ev.Reply:
         backend = self._backend
         started = launching.first_event(
@@ -92,7 +101,8 @@ class Family:
             run = await steering.locate(self._backend, follower.id, follower.run_id)
             await steering.post(self._backend, run, news, _end_key(follower.number), bytes(ev.NULL))
 
-    async def wind_up(self, job: WindUp) -> None:
+    async def wind_up(self, job: WindUp) -> bool:
+        """False if a child may yet be started, so that this must be done again."""
         relatives, outcome = (job.relatives, job.outcome) if job.relatives else await self._read_relatives()
         if outcome is not None:
             for follower in relatives.followers:
@@ -102,12 +112,16 @@ class Family:
                     await scheduling.change(self._backend, relatives.schedule)
         tasks = await self._backend.store.tasks(self._run_id) if relatives.children else []
         starting = {task.id: task for task in tasks}
+        done = True
         for child in relatives.children.values():
-            with contextlib.suppress(AlreadyStarted, NotFound):
-                if task := starting.get(tickets.task_id(self._run_id, child.number)):
-                    # Else its own errand could start it after this one ends.
-                    await self.start_child(child, tickets.read_choice(task.heartbeat))
+            task = starting.get(tickets.task_id(self._run_id, child.number))
+            try:
+                if task:  # Else its own errand could start it after this one ends.
+                    await self.start_child(child, tickets.read_choice(task.heartbeat), _leave_to_errand)
                 await self._close_child(child)
+            except (_Undecided, AlreadyStarted, NotFound):
+                done &= task is None
+        return done
 
     async def _read_relatives(self) -> tuple[Relatives, ev.Event | None]:
         relatives, loaded = Relatives(), await self._backend.load((self._run_id, 0))

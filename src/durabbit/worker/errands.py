@@ -15,6 +15,10 @@ from durabbit.ports.store import Run
 from durabbit.worker.claims import Claim, Claims
 
 
+class NotYet(Exception):
+    """The errand depends on another, which has not ended."""
+
+
 class _LeaseLost(Exception):
     pass
 
@@ -31,7 +35,8 @@ class Errand:
     async def carry_out(self) -> ev.Reply | None:
         backend, job, trace = self._backend, self._ticket.job, self._ticket.trace
         if isinstance(job, WindUp):
-            await self._family.wind_up(job)
+            if not await self._family.wind_up(job):
+                raise NotYet
             return None
         try:
             if isinstance(job, ev.ChildScheduled):

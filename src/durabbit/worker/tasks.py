@@ -15,12 +15,14 @@ from durabbit.ports.store import NewTask, Task
 from durabbit.telemetry.logs import log
 from durabbit.worker.activities import Activities
 from durabbit.worker.claims import Claim, Claims
-from durabbit.worker.errands import Errand
+from durabbit.worker.errands import Errand, NotYet
 from durabbit.worker.remote_attempts import RemoteAttempts
 from durabbit.worker.settings import Settings
 from durabbit.worker.settler import Settler
 from durabbit.worker.slots import Slot, Slots
 from durabbit.worker.verdicts import Retry, Verdict
+
+_ERRAND_PAUSE = 1.0
 
 
 class Tasks:
@@ -146,6 +148,10 @@ class Tasks:
                 await self._finish(claim, reply)
             else:
                 await self._settler.end(claim, None)
+        except NotYet:
+            self._claims.release(claim)  # It may be claimed again before the store answers.
+            await self._settler.put_off(claim.task, _ERRAND_PAUSE)
+            self._expect(self._backend.clock.now() + _ERRAND_PAUSE)
         finally:
             self._claims.release(claim)
 
