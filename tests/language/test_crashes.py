@@ -281,6 +281,8 @@ async def test_a_child_that_gets_its_id_only_after_its_parent_has_ended_is_cance
         await starting.wait()
         await run.terminate()
         await wound_up.wait()
+        with pytest.raises(durabbit.RunOpen, match="still starting a child"):
+            await run.delete()
         await first.terminate()
         id_is_free.set()
         await becomes(client.get("child"), "cancelled")

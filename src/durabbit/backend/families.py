@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from durabbit.backend import launching, scheduling, steering, tickets
 from durabbit.backend.backend import Backend
 from durabbit.backend.tickets import Choice, Ticket, WindUp
-from durabbit.errors import AlreadyStarted, NotFound, RunClosed
+from durabbit.errors import AlreadyStarted, NotFound, RunClosed, RunOpen
 from durabbit.history import events as ev
 from durabbit.history.relatives import Relatives
 from durabbit.ports.store import Run
@@ -17,8 +17,9 @@ from durabbit.values import OnParentClose
 async def delete(backend: Backend, run: Run) -> None:
     """A terminated run's relatives are known only from its history, so they are told before that goes."""
     task_id, ticket = steering.last_errand(backend, run)
-    if any(task.id == task_id for task in await backend.store.tasks(run.run_id)):
-        await Family(backend, run.run_id, ticket).wind_up(WindUp())
+    untold = any(task.id == task_id for task in await backend.store.tasks(run.run_id))
+    if untold and not await Family(backend, run.run_id, ticket).wind_up(WindUp()):
+        raise RunOpen(f"run {run.id!r} is still starting a child. Delete it once a worker has done that.")
     await backend.store.delete([run.run_id])
 
 
