@@ -14,12 +14,20 @@ from durabbit.ports.store import Run
 from durabbit.values import OnParentClose
 
 
+class StillStarting(Exception):
+    """A child's own errand may yet start it, so its parent's wind-up must be done again."""
+
+
 async def delete(backend: Backend, run: Run) -> None:
     """A terminated run's relatives are known only from its history, so they are told before that goes."""
     task_id, ticket = steering.last_errand(backend, run)
-    untold = any(task.id == task_id for task in await backend.store.tasks(run.run_id))
-    if untold and not await Family(backend, run.run_id, ticket).wind_up(WindUp()):
-        raise RunOpen(f"run {run.id!r} is still starting a child. Delete it once a worker has done that.")
+    if any(task.id == task_id for task in await backend.store.tasks(run.run_id)):
+        try:
+            await Family(backend, run.run_id, ticket).wind_up(WindUp())
+        except StillStarting:
+            raise RunOpen(
+                f"run {run.id!r} is still starting a child. Delete it once a worker has done that."
+            ) from None
     await backend.store.delete([run.run_id])
 
 
@@ -38,13 +46,9 @@ def _end_key(number: int) -> str:
     return f"child/{number}"
 
 
-class _Undecided(Exception):
-    pass
-
-
 async def _leave_to_errand(choice: Choice) -> None:
     """Only the errand that starts a child can store a choice, so only it may make one."""
-    raise _Undecided
+    raise StillStarting
 
 
 class Family:
@@ -102,8 +106,7 @@ class Family:
             run = await steering.locate(self._backend, follower.id, follower.run_id)
             await steering.post(self._backend, run, news, _end_key(follower.number), bytes(ev.NULL))
 
-    async def wind_up(self, job: WindUp) -> bool:
-        """False if a child may yet be started, so that this must be done again."""
+    async def wind_up(self, job: WindUp) -> None:
         relatives, outcome = (job.relatives, job.outcome) if job.relatives else await self._read_relatives()
         if outcome is not None:
             for follower in relatives.followers:
@@ -113,16 +116,18 @@ class Family:
                     await scheduling.change(self._backend, relatives.schedule)
         tasks = await self._backend.store.tasks(self._run_id) if relatives.children else []
         starting = {task.id: task for task in tasks}
-        done = True
+        must_repeat = False
         for child in relatives.children.values():
             task = starting.get(tickets.task_id(self._run_id, child.number))
             try:
                 if task:  # Else its own errand could start it after this one ends.
                     await self.start_child(child, tickets.read_choice(task.heartbeat), _leave_to_errand)
                 await self._close_child(child)
-            except (_Undecided, AlreadyStarted, NotFound):
-                done &= task is None
-        return done
+            except (StillStarting, AlreadyStarted, NotFound):
+                if task:
+                    must_repeat = True
+        if must_repeat:  # Only now, so that one child does not hold up the closing of the others.
+            raise StillStarting
 
     async def _read_relatives(self) -> tuple[Relatives, ev.Event | None]:
         relatives, loaded = Relatives(), await self._backend.load((self._run_id, 0))

@@ -15,10 +15,6 @@ from durabbit.ports.store import Run
 from durabbit.worker.claims import Claim, Claims
 
 
-class NotYet(Exception):
-    """The errand depends on another, which has not ended."""
-
-
 class _LeaseLost(Exception):
     pass
 
@@ -35,8 +31,7 @@ class Errand:
     async def carry_out(self) -> ev.Reply | None:
         backend, job, trace = self._backend, self._ticket.job, self._ticket.trace
         if isinstance(job, WindUp):
-            if not await self._family.wind_up(job):
-                raise NotYet
+            await self._family.wind_up(job)
             return None
         try:
             if isinstance(job, ev.ChildScheduled):

@@ -7,6 +7,7 @@ from durabbit.backend import tickets
 from durabbit.backend.backend import Backend
 from durabbit.backend.background import Background
 from durabbit.backend.batcher import Batcher
+from durabbit.backend.families import StillStarting
 from durabbit.backend.messages import Work
 from durabbit.backend.tickets import Ticket
 from durabbit.errors import ConfigurationError
@@ -15,7 +16,7 @@ from durabbit.ports.store import NewTask, Task
 from durabbit.telemetry.logs import log
 from durabbit.worker.activities import Activities
 from durabbit.worker.claims import Claim, Claims
-from durabbit.worker.errands import Errand, NotYet
+from durabbit.worker.errands import Errand
 from durabbit.worker.remote_attempts import RemoteAttempts
 from durabbit.worker.settings import Settings
 from durabbit.worker.settler import Settler
@@ -148,7 +149,7 @@ class Tasks:
                 await self._finish(claim, reply)
             else:
                 await self._settler.end(claim, None)
-        except NotYet:
+        except StillStarting:
             self._claims.release(claim)  # It may be claimed again before the store answers.
             await self._settler.put_off(claim.task, _ERRAND_PAUSE)
             self._expect(self._backend.clock.now() + _ERRAND_PAUSE)
