@@ -2,6 +2,7 @@
 
 from durabbit.backend.tickets import task_id
 from durabbit.history import events as ev
+from durabbit.patterns.machines.protocol import TOKEN_FIRED
 from tests.proof.rules.common import ROUNDING, calls_of, effects_of, rule
 
 _SLOWEST_CLOCK = 0.99
@@ -102,7 +103,7 @@ def _was_given_up(event, history):
     """A client stops waiting for a first pass when its token fires, even before it has woken the run."""
     is_wait = isinstance(event, ev.UpdateRequested) and bytes(event.value) == b'{"kind":"wait"}'
     return is_wait and any(
-        isinstance(each, ev.SignalReceived) and each.name == "durabbit.token_fired" for each in history
+        isinstance(each, ev.SignalReceived) and each.name == TOKEN_FIRED.name for each in history
     )
 
 
