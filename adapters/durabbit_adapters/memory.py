@@ -24,6 +24,10 @@ class MemoryStore(Tables):
         """Use tables that nobody shares and that end with `close`, on this clock."""
         self._database, self._isolated = SQLiteDatabase(":memory:", clock), True
 
+    def for_another_thread(self) -> "MemoryStore | None":
+        """It has no connection, and the tables have a lock. An isolated one's clock is not for threads."""
+        return None if self._isolated else self
+
     async def _perform(self, work: Callable[[], T]) -> T:
         await asyncio.sleep(0)
         return work()

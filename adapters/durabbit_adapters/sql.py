@@ -13,8 +13,10 @@ from typing import Any, cast
 import msgspec
 
 from durabbit import ConfigurationError
-from durabbit.ports.store import StoredRun
+from durabbit.ports.store import StoredRun, Task
 
+_PARKED = "paused "
+_PARKED_SCALE = 1024
 _read_labels = msgspec.json.Decoder(dict[str, str]).decode
 
 
@@ -71,6 +73,16 @@ def run_of(row: Sequence[Any]) -> StoredRun:
     run = StoredRun(*row)
     run.labels = _read_labels(cast(str, run.labels))
     return run
+
+
+def unparked(task: Task) -> Task:
+    """The task as it was before the pause of its run parked it, which the second migration describes."""
+    if task.route.startswith(_PARKED):
+        task.route, task.expires = (
+            task.route.removeprefix(_PARKED),
+            task.expires and task.expires / _PARKED_SCALE,
+        )
+    return task
 
 
 def labels_text(labels: dict[str, str]) -> str:

@@ -116,7 +116,7 @@ async def test_processes_that_start_together_make_one_schema(empty):
 async def test_the_schema_is_the_golden_one(empty):
     await identity(empty.url)
     golden = Path(__file__).with_name("schemas") / f"{empty.name}.txt"
-    assert sorted(await empty.query(empty.schema)) == golden.read_text().splitlines()
+    assert "\n".join(sorted(await empty.query(empty.schema))).splitlines() == golden.read_text().splitlines()
 
 
 async def test_both_stores_have_the_same_columns():

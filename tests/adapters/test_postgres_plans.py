@@ -6,14 +6,26 @@ import pytest
 from durabbit_adapters.postgres import database
 
 from durabbit.ports.registry import store_for
-from durabbit.ports.store import ClaimRequest, Lease, Peer, Post, Requeue, Settlement, Step
-from durabbit.testing.contracts.rows import APP, FUTURE, HOME, HOUR, NEVER, PAST, WORK, new_run, new_task
+from durabbit.ports.store import CancelRequest, ClaimRequest, Lease, Peer, Post, Requeue, Settlement, Step
+from durabbit.testing.contracts.rows import (
+    APP,
+    FUTURE,
+    HOME,
+    HOUR,
+    NEVER,
+    PAST,
+    WORK,
+    new_run,
+    new_task,
+    termination,
+)
 from scripts.postgresql import PostgreSQL
 
 LATER = FUTURE + HOUR
 BATCH = 40
 BACKLOG = WORK + "-backlog"
 FRAGMENTS = {"live_worker", "stepping", "cancelling", "taking", "changes", "renewal"}
+FRAGMENTS |= {"adding", "wanted_events", "wanted_inbox", "claim_what_fits"}
 FRAGMENTS |= {"clock", "run", "due_by_post", "of_its_run", "is_cancelled", "is_paused", "is_ready", "task"}
 TABLES = ("runs", "events", "inbox", "keys", "tasks", "gates", "schedules", "workers")
 
@@ -107,8 +119,9 @@ async def make_every_call(store, prefix, count):
 
     await store.now()
     await store.start([new_run(id, inbox=[(b"first", "start")]) for id in ids])
-    await store.find(APP, first)
-    await store.find(APP, first, first)
+    await store.find(APP, [(id, run_id) for id in ids for run_id in (id, None)])
+    await store.locked(ids)
+    await store._fetch("add_rows", ids, None, None, None, None)
     await store.runs(APP, status=None, workflow=None, labels={}, before=None, limit=count)
     await store.post([Post(id, b"signal", PAST, "k") for id in ids])
     await store.due_runs([HOME], NEVER, count)
@@ -147,10 +160,11 @@ async def make_every_call(store, prefix, count):
     await store.settle([Settlement(id, Lease(id + "c", 1)) for id in ids])
     await store.outcomes(ids)
     assert await store.prune(APP, FUTURE, count) == count
-    await store.start([new_run(first)])
+    await store.start([new_run(id) for id in ids])
+    await step(1, 0, lambda id: {"new_tasks": [new_task(id + "parked")]})
     await store.set_paused(first, True, b"pause", 0)
-    await store.request_cancel(first, b"cancel", PAST)
-    await store.terminate(first, "terminated", b"end", new_task(first))
+    await store.request_cancel([CancelRequest(id, b"cancel", PAST) for id in ids])
+    await store.terminate([termination(id) for id in ids])
     await store.register(APP, Peer("ada", b""), HOUR)
     await store.workers(APP)
     await store.reset(new_run(first + "again", id=first, generation=2, keys={"k": None}), first, None)
@@ -186,7 +200,10 @@ async def test_statements_planned_on_unknown_tables_touch_only_the_rows_named(
     if not is_crowded:
         await meter.execute(CROWD)
     one, many = [await cost(store, meter, count) for count in (1, BATCH)]
-    assert one.keys() == database._STATEMENTS.keys() - FRAGMENTS - {"count_tasks"}  # It counts every task.
+    assert one.keys() == database._STATEMENTS.keys() - FRAGMENTS - {
+        "count_tasks",
+        "reclaim",
+    }  # They read routes whole.
     scanning = [name for name, (pages, rows) in one.items() if pages > 150 or rows > 80]
     assert not scanning, str(one)
     quadratic = [name for name in many if many[name][1] > 2 * BATCH * (one[name][1] + 1)]

@@ -32,7 +32,7 @@ CALLS = {
     "closing step": lambda store, id: store.commit([step(id, status="completed", outcome=b"done")]),
     "post": lambda store, id: store.post([Post(id, b"signal", PAST, "k")]),
     "unbounded post": lambda store, id: store.post([Post(id, b"news", PAST, bounded=False)]),
-    "cancel": lambda store, id: store.request_cancel(id, b"cancel", PAST),
+    "cancel": rows.request_cancel,
     "terminate": rows.terminate,
     "claim": lambda store, id: store.claim_tasks([f"{id}/queued"], [WORK], "bob", HOUR),
     "take over": lambda store, id: store.claim_tasks([f"{id}/held"], [WORK], "bob", HOUR),

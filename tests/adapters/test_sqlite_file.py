@@ -79,7 +79,7 @@ async def test_the_log_stays_short_under_several_writers_and_a_reader(path, by):
     async with opened(path) as reader:
         writing = asyncio.gather(*map(write, "abc"))
         while not writing.done():
-            await reader.find(rows.APP, "a1")
+            await rows.find(reader, rows.APP, "a1")
         await writing
     assert max(sizes) < 20 * MEGABYTE < 45 * MEGABYTE < path.stat().st_size
     with contextlib.closing(sqlite3.connect(path)) as connection:

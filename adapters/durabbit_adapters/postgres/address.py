@@ -50,6 +50,11 @@ class Address:
         as_sqlalchemy_says = self._number("prepared_statement_cache_size")
         self.cached_statements = self._number("statement_cache_size", as_sqlalchemy_says)
         self._settle_tls()
+        if "," in self._options.get("host", location.rpartition("@")[2]):
+            # After a failover, the first of several hosts may be a standby.
+            self._options.setdefault(
+                "target_session_attrs", os.environ.get("PGTARGETSESSIONATTRS", "primary")
+            )
         # asyncpg sends each parameter that it does not know to the server, as a setting.
         self.dsn = f"{location}?{urlencode({'application_name': 'durabbit'} | self._options)}"
 

@@ -3,6 +3,32 @@
 -- Each part of a statement costs time even if it has no rows, so there are three, each with more parts.
 -- The rows come as JSON that leaves out usual values, and their bodies in arrays beside that: see rows.py.
 
+-- name: adding
+logged AS (
+    INSERT INTO durabbit.events
+    SELECT * FROM ROWS FROM (json_to_recordset($2::text::json) AS (run_id text, seq int8), unnest($3::bytea[]))
+    WHERE run_id = ANY(ARRAY(SELECT run_id FROM won))
+), owed AS (
+    INSERT INTO durabbit.tasks
+        (run_id, id, route, body, due, holder, cancelled, exposed, errand, expires, gate, place, fence)
+    SELECT
+        run_id, id, route, unnest, due, holder, cancelled IS TRUE, exposed IS NOT FALSE, errand IS TRUE, expires, gate,
+        place, (holder IS NOT NULL)::int
+    FROM ROWS FROM (
+        json_to_recordset($4::text::json) AS (
+            run_id text, id text, route text, due float8, holder text,
+            cancelled bool, exposed bool, errand bool, expires float8, gate text, place float8
+        ),
+        unnest($5::bytea[])
+    )
+    WHERE run_id = ANY(ARRAY(SELECT run_id FROM won))
+)
+
+-- name: add_rows
+-- One part of the events and tasks that are too many for the statement of their step or start.
+WITH won AS (SELECT unnest($1::text[]) AS run_id), {adding}
+SELECT true;
+
 -- name: stepping
 WITH step AS (
     SELECT
@@ -15,7 +41,7 @@ WITH step AS (
             status text, due float8, room int8, stall text, waits bool, labels jsonb, sealed float8, worker text,
             base int8, workflow text, route text
         ),
-        unnest($2::bytea[])
+        unnest($6::bytea[])
     )
 ), locked AS (
     SELECT run_id, seq, taken, cancel IS NOT NULL AS has_cancel, last_bounded, last_unbounded FROM durabbit.runs
@@ -27,20 +53,21 @@ WITH step AS (
         AND (last_bounded > bounded_to) IS NOT TRUE
         AND (outcome IS NOT NULL AND last_unbounded > taken_after) IS NOT TRUE
 ), lease AS (
-    SELECT * FROM json_to_recordset($3::text::json) AS lease(run_id text, id text, fence int)
+    SELECT * FROM json_to_recordset($7::text::json) AS lease(run_id text, id text, fence int)
 ), held AS (
     -- The count makes the runs' locks come first.
     SELECT id, fence FROM durabbit.tasks
     WHERE id = ANY(ARRAY(SELECT id FROM lease)) AND holder IS NOT NULL AND (SELECT count(*) FROM locked) > 0 FOR UPDATE
 ), won AS (
     UPDATE durabbit.runs r SET (
-        seq, taken, room, status, outcome, closed, stall, stalls, holder, due,
+        seq, taken, room, status, outcome, closed, stall, stalls, losses, holder, due,
         base, workflow, route, labels, sealed, worker, trim_to, trim_since
     ) = (
         SELECT
             s.seq_after, s.taken_after, coalesce(s.taken_after + s.room, r.room),
             s.status, s.outcome, CASE WHEN s.outcome IS NOT NULL THEN {clock} END,
             s.stall, CASE WHEN s.stall IS NULL THEN 0 ELSE r.stalls + 1 END,
+            CASE WHEN s.waits THEN r.losses ELSE 0 END,
             NULL,
             CASE
                 WHEN s.outcome IS NOT NULL THEN NULL
@@ -57,27 +84,10 @@ WITH step AS (
         WHERE run_id NOT IN (SELECT run_id FROM lease WHERE (id, fence) NOT IN (TABLE held))
     ))
     RETURNING r.run_id, r.route, r.posted > r.taken AS more, r.outcome IS NOT NULL AS closes, r.watchers
-), logged AS (
-    INSERT INTO durabbit.events
-    SELECT * FROM ROWS FROM (json_to_recordset($4::text::json) AS (run_id text, seq int8), unnest($5::bytea[]))
-    WHERE run_id = ANY(ARRAY(SELECT run_id FROM won))
 ), ended AS (
     DELETE FROM durabbit.tasks
     WHERE id = ANY(ARRAY(SELECT id FROM lease WHERE run_id = ANY(ARRAY(SELECT run_id FROM won))))
-), owed AS (
-    INSERT INTO durabbit.tasks (run_id, id, route, body, due, holder, cancelled, exposed, errand, expires, gate, fence)
-    SELECT
-        run_id, id, route, unnest, due, holder, cancelled IS TRUE, exposed IS NOT FALSE, errand IS TRUE, expires, gate,
-        (holder IS NOT NULL)::int
-    FROM ROWS FROM (
-        json_to_recordset($6::text::json) AS (
-            run_id text, id text, route text, due float8, holder text,
-            cancelled bool, exposed bool, errand bool, expires float8, gate text
-        ),
-        unnest($7::bytea[])
-    )
-    WHERE run_id = ANY(ARRAY(SELECT run_id FROM won))
-)
+), {adding}
 
 -- name: cancelling
 doomed AS (

@@ -22,9 +22,9 @@ _STATEMENTS = sql.statements(schema.PACKAGE, "runs.sql", "commit.sql", "tasks.sq
 _SHARING = sql.statements(schema.PACKAGE, "sharing.sql")
 _STATEMENT_SECONDS = 60
 _CACHED_STATEMENTS = 100
-_LOCK_RETRIES = 120
+_LOCK_RETRIES = 600
 _LONGEST_MIGRATION_PAUSE = 10
-_LOCK_TIMEOUT = "lock_timeout = '500ms'"
+_LOCK_TIMEOUT = "lock_timeout = '100ms'"
 # Each statement is planned once, perhaps on empty tables, and must use its indexes when they are large.
 # Not `jit = off`: asyncpg copies that setting to the session, which a pooler hands to other clients.
 # A bitmap scan would read and sort a whole backlog to find its first task.
@@ -59,6 +59,10 @@ T = TypeVar("T")
 Fetch = Callable[..., Awaitable[list[Any]]]
 
 
+class TimedOut(Unavailable):
+    """Raised when the server has cancelled a statement, as its `statement_timeout` does."""
+
+
 class PostgresDatabase:
     """Runs named statements on a pool of connections to PostgreSQL.
 
@@ -83,10 +87,8 @@ class PostgresDatabase:
     async def open(self) -> str:
         """Make the pool, apply the missing migrations, and return the store's identity."""
         self._pool = self._pool or Pool(self.connect, self.address.connections)
-        async with self._connection() as connection:
-            identity = await self._migrate(connection)
-            self.narrow_encoding = schema.narrow_encoding(connection)
-        if self.narrow_encoding:
+        identity = await self._run(self._migrate)
+        if self.narrow_encoding and not self.identity:
             log.warning(schema.MOVE_TO_UTF8.format(self.narrow_encoding))
         self.identity = identity
         return identity
@@ -100,24 +102,36 @@ class PostgresDatabase:
         """Run a statement as a transaction of its own."""
         if self._pooled:
             return await self.transact(lambda fetch: fetch(name, *arguments))
-        async with self._connection() as connection:
-            return list(await _despite_locks(partial(connection.fetch, self.statements[name], *arguments)))
+        statement = self.statements[name]
+        return list(await self._run(lambda connection: connection.fetch(statement, *arguments)))
 
     async def transact(self, work: Callable[[Fetch], Awaitable[T]]) -> T:
         """Call `work` with a function like `fetch`, whose statements make one transaction."""
 
-        async def attempt() -> T:
+        async def attempt(connection: Any) -> T:
             async with self._transaction(connection):
                 return await work(
                     lambda name, *arguments: connection.fetch(self.statements[name], *arguments)
                 )
 
-        async with self._connection() as connection:
-            return await _despite_locks(attempt)
+        return await self._run(attempt)
+
+    async def _run(self, attempt: Callable[[Any], Awaitable[T]]) -> T:
+        """A session that began on a read-only server stays so, and a new one may be able to write."""
+        for is_last in (False, True):
+            async with self._connection() as connection:
+                try:
+                    return await _despite_locks(partial(attempt, connection))
+                except asyncpg.ReadOnlySQLTransactionError:
+                    if self._pool:
+                        self._pool.retire_all()
+                    if is_last:
+                        raise
+        raise AssertionError("the last try returns or raises")
 
     async def _migrate(self, connection: Any) -> str:
         """A migration that cannot lock a table steps aside for the others' statements, and begins again."""
-        pause = 0
+        self.narrow_encoding, pause = schema.narrow_encoding(connection), 0
         while True:
             try:
                 async with self._transaction(connection):
@@ -209,7 +223,8 @@ class PostgresDatabase:
                     "Put pgbouncer=true in the URL, and no statement_cache_size."
                 ) from None
             if state.startswith(_PASSING):
-                raise Unavailable(f"PostgreSQL at {self.shown} cannot serve just now: {error}") from None
+                kind = TimedOut if isinstance(error, asyncpg.QueryCanceledError) else Unavailable
+                raise kind(f"PostgreSQL at {self.shown} cannot serve just now: {error}") from None
             raise
         except (OSError, asyncpg.InterfaceError, asyncpg.InternalClientError) as error:
             cause = str(error) or type(error).__name__

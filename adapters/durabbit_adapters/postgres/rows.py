@@ -3,17 +3,24 @@
 Most statements take an array for each column. Each array has a fixed cost in PostgreSQL and in asyncpg, which
 for the dozens of columns of a step would be a quarter of its commit. So starts and steps send their rows as
 JSON, less the values that are usual, with the bodies in an array beside that.
+
+Events and tasks that are too many for one statement are left out of it, and follow in *parts*.
 """
 
-from collections.abc import Sequence
-from typing import Any, TypeAlias
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import msgspec
 from msgspec import Struct
 
-from durabbit.ports.store import FOR_GOOD, NewRun, Settlement, Step
+from durabbit.ports.store import FOR_GOOD, NewRun, Settlement, Step, TooLarge
 
 Column: TypeAlias = tuple[object, ...] | None
+
+_MOST_ROWS, _MOST_BYTES = 2000, 8 * 2**20
+_ROWS_IN_PART, _BYTES_IN_PART = 1000, 2 * 2**20
+_MESSAGE_BYTES = 10**9
+"""PostgreSQL hangs up on a longer message, which would look like an outage."""
 
 _encode = msgspec.json.Encoder().encode
 
@@ -77,6 +84,37 @@ class _TaskRow(Struct, omit_defaults=True, gc=False):
     errand: bool = False
     expires: float | None = None
     gate: str | None = None
+    place: float | None = None
+
+
+class Added:
+    """The events and the tasks that a call adds, each with its body."""
+
+    def __init__(self) -> None:
+        self.events: list[_EventRow] = []
+        self.event_bodies: list[bytes] = []
+        self.tasks: list[_TaskRow] = []
+        self.task_bodies: list[bytes] = []
+
+    def are_many(self) -> bool:
+        """Whether they must go in parts."""
+        size = sum(map(len, self.event_bodies)) + sum(map(len, self.task_bodies))
+        return size > _MOST_BYTES or len(self.events) + len(self.tasks) > _MOST_ROWS
+
+    def parts(self) -> Iterator[tuple[object, ...]]:
+        """The arguments of each `add_rows`, after the run ids."""
+        for part in _cut(self.event_bodies):
+            yield _json(self.events[part]), self.event_bodies[part], None, None
+        for part in _cut(self.task_bodies):
+            yield None, None, _json(self.tasks[part]), self.task_bodies[part]
+
+
+class Call(NamedTuple):
+    """A statement with its arguments, and the rows that must follow it in its transaction, if any."""
+
+    statement: str
+    arguments: list[object]
+    rest: Added | None
 
 
 def columns(width: int, rows: Sequence[tuple[object, ...]]) -> list[Column]:
@@ -86,8 +124,8 @@ def columns(width: int, rows: Sequence[tuple[object, ...]]) -> list[Column]:
     return [None if column.count(None) == count else column for column in zip(*rows, strict=True)]
 
 
-def of_starts(runs: Sequence[NewRun]) -> list[object]:
-    """The arguments of the statement `start`."""
+def of_starts(runs: Sequence[NewRun]) -> Call:
+    """The statement that starts these runs."""
     new = [
         _RunRow(
             run.run_id, run.app, run.id, run.generation, run.workflow, run.route, run.labels,
@@ -95,54 +133,70 @@ def of_starts(runs: Sequence[NewRun]) -> list[object]:
         )
         for run in runs
     ]  # fmt: skip
-    return [
-        _json(new),
-        _json([_EventRow(run.run_id, seq) for run in runs for seq in range(len(run.events))]),
-        [body for run in runs for body in run.events],
-        *columns(4, [(run.run_id, n, *post) for run in runs for n, post in enumerate(run.inbox, 1)]),
-    ]
+    added = Added()
+    added.events = [_EventRow(run.run_id, seq) for run in runs for seq in range(len(run.events))]
+    added.event_bodies = [body for run in runs for body in run.events]
+    added, rest = (Added(), added) if added.are_many() else (added, None)
+    inbox = [(run.run_id, n, *post) for run in runs for n, post in enumerate(run.inbox, 1)]
+    _check_size(sum(len(body) for _, _, body, _ in inbox))
+    return Call("start", [_json(new), _json(added.events), added.event_bodies, *columns(4, inbox)], rest)
 
 
-def of_steps(steps: Sequence[Step]) -> tuple[str, list[object]]:
-    """The smallest statement that commits these steps, and its arguments."""
-    rows, leases, events, tasks = [], [], [], []
-    event_bodies, task_bodies, unusual = [], [], []
+def of_steps(steps: Sequence[Step]) -> Call:
+    """The smallest statement that commits these steps."""
+    rows, leases, unusual, added = [], [], [], Added()
     for step in steps:
         run_id, seq = step.run_id, step.seq
         for body in step.events:
-            events.append(_EventRow(run_id, seq))
-            event_bodies.append(body)
+            added.events.append(_EventRow(run_id, seq))
+            added.event_bodies.append(body)
             seq += 1
         rows.append(_step_row(step, seq))
         for lease in step.ended:
             leases.append(_LeaseRow(run_id, lease.task_id, lease.fence))
         for task in step.new_tasks:
-            task_bodies.append(task.body)
-            tasks.append(
+            added.task_bodies.append(task.body)
+            added.tasks.append(
                 _TaskRow(
                     run_id, task.id, task.route, task.due, task.holder, task.cancelled,
-                    task.cancel_with_run, task.system, task.expires, task.limiter,
+                    task.cancel_with_run, task.system, task.expires, task.limiter, task.place,
                 )
             )  # fmt: skip
         if step.outcome is not None or step.cancel_tasks or step.takes or step.put_back or step.replies:
             unusual.append(step)
 
-    outcomes = [step.outcome for step in steps] if unusual else None
-    arguments: list[object] = [_json(rows), outcomes, _json(leases)]
-    arguments += _json(events), event_bodies or None, _json(tasks), task_bodies or None
+    added, rest = (Added(), added) if added.are_many() else (added, None)
+    arguments: list[object] = [_json(rows), _json(added.events), added.event_bodies or None]
+    arguments += _json(added.tasks), added.task_bodies or None
+    arguments += [step.outcome for step in steps] if unusual else None, _json(leases)
     if not unusual:
-        return "commit_plain", arguments
+        return Call("commit_plain", arguments, rest)
     arguments += columns(2, [(s.run_id, task_id) for s in unusual for task_id in s.cancel_tasks])
     if not any(s.takes or s.put_back or s.replies for s in unusual):
-        return "commit_cancelling", arguments
+        return Call("commit_cancelling", arguments, rest)
     put_back = [(s.run_id, *entry) for s in unusual for entry in enumerate(s.put_back, s.taken_after + 1)]
     replies = [(s.run_id, *reply) for s in unusual for reply in s.replies]
-    return "commit", [*arguments, *columns(3, put_back), *columns(3, replies)]
+    _check_size(sum(len(body) for _, _, body in (*put_back, *replies)))
+    return Call("commit", [*arguments, *columns(3, put_back), *columns(3, replies)], rest)
 
 
 def of_settlements(settlements: Sequence[Settlement]) -> list[Column]:
     """The arguments of the statement `settle`."""
     return columns(10, [*map(_settlement_row, settlements)])
+
+
+def _cut(bodies: list[bytes]) -> Iterator[slice]:
+    first = size = 0
+    for end, body in enumerate(bodies, 1):
+        size += len(body)
+        if size >= _BYTES_IN_PART or end - first == _ROWS_IN_PART or end == len(bodies):
+            yield slice(first, end)
+            first, size = end, 0
+
+
+def _check_size(messages: int) -> None:
+    if messages > _MESSAGE_BYTES:
+        raise TooLarge(f"PostgreSQL cannot take {messages:,} bytes of messages and replies in one statement")
 
 
 def _json(rows: Sequence[Struct]) -> str | None:

@@ -12,7 +12,7 @@ SELECT durabbit.clock();
 -- name: run
 r.run_id, r.id, r.generation, r.workflow, r.route, r.status, r.created, r.closed, r.seq, r.base,
 r.posted, r.taken, r.cancel, r.outcome, r.stall, r.stalls, r.labels::text, r.reset_from, r.superseded_by,
-r.steered, {live_worker}
+r.steered, {live_worker}, r.losses
 
 -- name: start
 WITH new AS (
@@ -55,11 +55,16 @@ INSERT INTO durabbit.keys (run_id, key, reply) SELECT $1, * FROM unnest($2::text
 WITH superseded AS (UPDATE durabbit.runs SET superseded_by = $1 WHERE run_id = $2)
 UPDATE durabbit.runs SET reset_from = $2, cancel = $3 WHERE run_id = $1;
 
--- name: find_latest
-SELECT {run} FROM durabbit.runs r WHERE app = $1 AND id = $2 ORDER BY generation DESC LIMIT 1;
-
 -- name: find
-SELECT {run} FROM durabbit.runs r WHERE run_id = $3 AND (app, id) IS NOT DISTINCT FROM ($1, $2);
+SELECT wanted.n, {run} FROM unnest($2::text[], $3::text[]) WITH ORDINALITY AS wanted(id, run_id, n), LATERAL (
+    (
+        SELECT * FROM durabbit.runs WHERE wanted.run_id IS NULL AND app = $1 AND id = wanted.id
+        ORDER BY generation DESC LIMIT 1
+    )
+    UNION ALL
+    SELECT * FROM durabbit.runs WHERE run_id = wanted.run_id AND (app, id) IS NOT DISTINCT FROM ($1, wanted.id)
+    OFFSET 0
+) r;
 
 -- name: runs
 -- Given an equality on status, the planner walks the primary key instead, and all of it for a status that no run has.
@@ -72,23 +77,36 @@ SELECT {run} FROM unnest($2::text[]) AS wanted(status), LATERAL (
 ) r
 ORDER BY r.run_id DESC LIMIT $6;
 
+-- name: wanted_events
+FROM durabbit.events WHERE run_id = r.run_id AND seq >= r.first
+
+-- name: wanted_inbox
+FROM durabbit.inbox WHERE run_id = r.run_id AND n > r.taken
+
 -- name: load
 -- A row for each body, since an array of them could pass the limit on the size of a value.
 SELECT wanted.n, part.*
 FROM unnest($1::text[], $2::int8[]) WITH ORDINALITY AS wanted(run_id, position, n), LATERAL (
-    SELECT * FROM durabbit.runs WHERE run_id = wanted.run_id OFFSET 0
+    SELECT *, CASE WHEN wanted.position < 0 THEN 0 ELSE greatest(wanted.position, base) END AS first
+    FROM durabbit.runs WHERE run_id = wanted.run_id OFFSET 0
 ) r, LATERAL (
-    SELECT 0 AS kind, 0 AS position, NULL::bytea AS body, ROW(durabbit.clock(), {run}) AS run
+    SELECT coalesce(sum(size), 0) AS size
+    FROM (SELECT length(body) AS size {wanted_events} UNION ALL SELECT length(body) {wanted_inbox}) bodies
+) total, LATERAL (
+    SELECT 0 AS kind, 0 AS position, NULL::bytea AS body, ROW(durabbit.clock(), total.size, {run}) AS run
     UNION ALL
-    SELECT 1, seq, body, NULL FROM durabbit.events
-    WHERE run_id = r.run_id AND seq >= CASE WHEN wanted.position < 0 THEN 0 ELSE greatest(wanted.position, r.base) END
+    SELECT 1, seq, body, NULL {wanted_events} AND total.size <= $3::float8
     UNION ALL
-    SELECT 2, n, body, NULL FROM durabbit.inbox WHERE run_id = r.run_id AND n > r.taken
+    SELECT 2, n, body, NULL {wanted_inbox} AND total.size <= $3::float8
 ) part
 ORDER BY wanted.n, part.kind, part.position;
 
 -- name: events
-SELECT body FROM durabbit.events WHERE run_id = $1 AND seq >= $2 AND seq < $2 + $3 ORDER BY seq;
+SELECT body FROM (
+    SELECT seq, body, sum(length(body)) OVER (ORDER BY seq) AS total
+    FROM durabbit.events WHERE run_id = $1 AND seq >= $2 AND seq < $2 + $3
+) page
+WHERE total <= $4::float8 OR total = length(body) ORDER BY seq;
 
 -- name: due_by_post
 CASE WHEN r.holder IS NULL AND r.stall IS NULL THEN least(r.due, post.due) ELSE r.due END
@@ -141,18 +159,23 @@ SELECT key, reply FROM durabbit.keys WHERE run_id = $1;
 -- name: request_cancel
 WITH moved AS (
     UPDATE durabbit.runs SET
-        cancel = $2,
+        cancel = ($2::bytea[])[array_position($1::text[], run_id)],
         steered = steered + 1,
         posted = posted + 1,
         status = CASE WHEN status = 'paused' THEN 'running' ELSE status END,
-        due = CASE WHEN holder IS NULL THEN least(due, $3) ELSE due END
-    WHERE run_id = $1 AND outcome IS NULL AND cancel IS NULL
-    RETURNING posted
+        due = CASE WHEN holder IS NULL THEN least(due, ($3::float8[])[array_position($1, run_id)]) ELSE due END
+    WHERE run_id = ANY(ARRAY(
+        SELECT run_id FROM durabbit.runs
+        WHERE run_id = ANY($1) AND outcome IS NULL AND cancel IS NULL ORDER BY run_id FOR NO KEY UPDATE
+    ))
+    RETURNING run_id, posted, cancel
 ), stored AS (
-    INSERT INTO durabbit.inbox SELECT $1, posted, $2 FROM moved
+    INSERT INTO durabbit.inbox TABLE moved
 )
 -- Not an array of records, whose type asyncpg would have to look up while a connection's first cancel waits.
-SELECT t.id, t.holder FROM moved LEFT JOIN durabbit.tasks t ON t.run_id = $1 AND exposed AND NOT cancelled;
+SELECT moved.run_id, t.id, t.holder FROM moved LEFT JOIN LATERAL (
+    SELECT id, holder FROM durabbit.tasks WHERE run_id = moved.run_id AND exposed AND NOT cancelled OFFSET 0
+) t ON true;
 
 -- name: count_control_request
 UPDATE durabbit.runs SET steered = steered + 1 WHERE run_id = $1 AND outcome IS NULL AND steered = $2 RETURNING true;
@@ -170,28 +193,40 @@ WITH moved AS (
 INSERT INTO durabbit.inbox SELECT $1, posted, $3 FROM moved RETURNING true;
 
 -- name: terminate
-WITH closed AS (
-    UPDATE durabbit.runs SET
-        status = $2, outcome = $3, closed = durabbit.clock(), posted = posted + 1, due = NULL, holder = NULL
-    WHERE run_id = $1 AND outcome IS NULL
-    RETURNING posted, route, watchers
+WITH asked AS (
+    SELECT * FROM unnest($1::text[], $2::text[], $3::bytea[], $4::text[], $5::text[], $6::bytea[], $7::float8[])
+        AS asked(run_id, status, event, id, route, body, due)
+), closed AS (
+    UPDATE durabbit.runs r SET
+        (status, outcome) = (SELECT status, event FROM asked WHERE asked.run_id = r.run_id LIMIT 1),
+        closed = {clock}, posted = posted + 1, due = NULL, holder = NULL
+    WHERE run_id = ANY(ARRAY(
+        SELECT run_id FROM durabbit.runs WHERE run_id = ANY($1) AND outcome IS NULL ORDER BY run_id FOR NO KEY UPDATE
+    ))
+    RETURNING run_id, posted, outcome, watchers
 ), stored AS (
-    INSERT INTO durabbit.inbox SELECT $1, posted, $3 FROM closed
+    INSERT INTO durabbit.inbox SELECT run_id, posted, outcome FROM closed
 ), owed AS (
     INSERT INTO durabbit.tasks (id, run_id, route, body, due, fence, errand)
-    SELECT $4, $1, $5, $6, $7, 0, true FROM closed
+    SELECT id, run_id, route, body, due, 0, true FROM asked WHERE run_id = ANY(ARRAY(SELECT run_id FROM closed))
 )
-SELECT route, watchers FROM closed;
+SELECT run_id, watchers FROM closed;
 
 -- name: end_tasks
 WITH doomed AS (
-    SELECT id, holder FROM durabbit.tasks WHERE run_id = $1 AND NOT errand FOR UPDATE
+    SELECT id, holder FROM durabbit.tasks WHERE run_id = ANY($1) AND NOT errand FOR UPDATE
 ), dropped AS (
     DELETE FROM durabbit.tasks WHERE id = ANY(ARRAY(SELECT id FROM doomed WHERE holder IS NULL))
 )
-UPDATE durabbit.tasks SET cancelled = true, route = $2, expires = NULL
+UPDATE durabbit.tasks t SET
+    cancelled = true, route = (SELECT route FROM durabbit.runs r WHERE r.run_id = t.run_id), expires = NULL
 WHERE id = ANY(ARRAY(SELECT id FROM doomed WHERE holder IS NOT NULL))
-RETURNING id, holder;
+RETURNING run_id, id, holder;
+
+-- name: locked
+SELECT run_id, id FROM durabbit.runs WHERE run_id = ANY($1) AND run_id NOT IN (
+    SELECT run_id FROM durabbit.runs WHERE run_id = ANY($1) FOR NO KEY UPDATE SKIP LOCKED
+);
 
 -- name: watch
 -- Only the last hundred are told by message. The others find the outcome when they poll.
@@ -242,7 +277,7 @@ UPDATE durabbit.runs SET
 WHERE run_id = ANY(ARRAY(SELECT run_id FROM old));
 
 -- name: claim_runs
-UPDATE durabbit.runs SET holder = $2, due = {clock} + $3
+UPDATE durabbit.runs SET holder = $2, due = {clock} + $3, losses = losses + ((holder <> $2) IS TRUE)::int
 WHERE run_id = ANY(ARRAY(
     SELECT run_id FROM durabbit.runs
     WHERE run_id = ANY($1) AND due + 0 IS NOT NULL AND status <> 'paused'
@@ -252,11 +287,15 @@ WHERE run_id = ANY(ARRAY(
 RETURNING run_id;
 
 -- name: due_runs
-SELECT r.run_id, r.route, r.due, {live_worker} FROM unnest($1::text[]) AS served(route), LATERAL (
-    SELECT run_id, route, due, worker FROM durabbit.runs
-    WHERE route = served.route AND due <= $2 AND status <> 'paused' ORDER BY due LIMIT $3
+SELECT r.run_id, r.route, r.due, {live_worker} FROM (
+    SELECT r.* FROM unnest($1::text[]) AS served(route), LATERAL (
+        SELECT run_id, route, due, worker, row_number() OVER (ORDER BY due ROWS CURRENT ROW) AS turn FROM durabbit.runs
+        WHERE route = served.route AND due <= $2 AND status <> 'paused' AND run_id NOT IN (SELECT unnest($4::text[]))
+        ORDER BY due LIMIT $3
+    ) r
+    ORDER BY turn, due LIMIT $3
 ) r
-ORDER BY r.due LIMIT $3;
+ORDER BY r.due;
 
 -- name: revive
 UPDATE durabbit.runs SET due = {clock}

@@ -1,8 +1,10 @@
 """Turns each call of the store's port into one statement, which takes all of the call's rows at once."""
 
+import contextlib
 import copy
-from collections.abc import Mapping, Sequence
-from typing import Any, Self
+import math
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from typing import Any, Self, TypeVar
 
 from msgspec.structs import astuple, replace
 
@@ -10,13 +12,13 @@ from durabbit import Status
 from durabbit.ports.inspection import StoreReport
 from durabbit.ports.store import (
     Backlog,
+    CancelRequest,
     Changed,
     ClaimRequest,
     Due,
     Lease,
     Loaded,
     NewRun,
-    NewTask,
     Peer,
     Post,
     Published,
@@ -27,21 +29,28 @@ from durabbit.ports.store import (
     StoredSchedule,
     Task,
     TaskCounts,
+    Termination,
+    TooLarge,
 )
 from durabbit_adapters import sql
 from durabbit_adapters.postgres import inspection, schema, sharing
-from durabbit_adapters.postgres.database import Fetch, PostgresDatabase
-from durabbit_adapters.postgres.rows import columns, of_settlements, of_starts, of_steps
+from durabbit_adapters.postgres.database import Fetch, PostgresDatabase, TimedOut
+from durabbit_adapters.postgres.rows import Call, columns, of_settlements, of_starts, of_steps
+
+T = TypeVar("T")
 
 _REFUSED = ("full", "sealed", "closed")
+_LARGE_BYTES = 2**18
 
 
 class PostgresStore:
     """The store for `postgresql://` URLs."""
 
     def __init__(self, url: str) -> None:
+        self._url = url
         self._database = PostgresDatabase(url)
         self._fetch: Fetch = self._database.fetch
+        self._is_enlisted = False
 
     async def open(self) -> str:
         return await self._database.open()
@@ -49,13 +58,23 @@ class PostgresStore:
     async def close(self) -> None:
         await self._database.close()
 
+    def for_another_thread(self) -> "PostgresStore":
+        other = PostgresStore(self._url)
+        other._database.address.connections = 1
+        other._database.identity = self._database.identity
+        return other
+
     async def inspect(self) -> StoreReport:
         return await inspection.inspect(self._database)
 
     async def enlist(self, connection: object, *, blocking: bool) -> tuple[Self, str]:
         enlisted = copy.copy(self)
         enlisted._fetch, transaction = await sharing.enlist(self._database, connection, blocking=blocking)
+        enlisted._is_enlisted = True
         return enlisted, transaction
+
+    def _transact(self, work: Callable[[Fetch], Awaitable[T]]) -> Awaitable[T]:
+        return work(self._fetch) if self._is_enlisted else self._database.transact(work)
 
     async def committed(self, transactions: Sequence[str]) -> list[bool | None]:
         return [row[0] for row in await self._fetch("committed", transactions)]
@@ -64,22 +83,24 @@ class PostgresStore:
         return float((await self._fetch("now"))[0][0])
 
     async def start(self, runs: Sequence[NewRun]) -> list[bool]:
-        if any(run.keys for run in runs):
-            return await self._database.transact(lambda fetch: _start(fetch, runs))
-        return await _start(self._fetch, runs)
+        call = of_starts(runs)
+        with _too_large_if(len(runs) > 1):
+            if call.rest or any(run.keys for run in runs):
+                return await self._transact(lambda fetch: _start(fetch, runs, call))
+            return await _start(self._fetch, runs, call)
 
     async def reset(self, run: NewRun, source: str, cancel: bytes | None) -> bool:
         async def start_and_link(fetch: Fetch) -> bool:
-            [made] = await _start(fetch, [run])
+            [made] = await _start(fetch, [run], of_starts([run]))
             if made:
                 await fetch("link_reset", run.run_id, source, cancel)
             return made
 
         return await self._database.transact(start_and_link)
 
-    async def find(self, app: str, id: str, run_id: str | None = None) -> StoredRun | None:
-        rows = await (self._fetch("find", app, id, run_id) if run_id else self._fetch("find_latest", app, id))
-        return sql.run_of(rows[0]) if rows else None
+    async def find(self, app: str, wanted: Sequence[tuple[str, str | None]]) -> list[StoredRun | None]:
+        found = {row[0]: sql.run_of(row[1:]) for row in await self._fetch("find", app, *columns(2, wanted))}
+        return [found.get(n + 1) for n in range(len(wanted))]
 
     async def runs(
         self,
@@ -95,24 +116,31 @@ class PostgresStore:
         rows = await self._fetch("runs", app, statuses, workflow, sql.labels_text(labels), before, limit)
         return [sql.run_of(row) for row in rows]
 
-    async def load(self, wanted: Sequence[tuple[str, int]]) -> list[Loaded | None]:
+    async def load(
+        self, wanted: Sequence[tuple[str, int]], max_bytes: float = math.inf
+    ) -> list[Loaded | None]:
+        with _too_large_if(len(wanted) > 1 or max_bytes > _LARGE_BYTES):
+            rows = await self._fetch("load", *columns(2, wanted), max_bytes)
         found: dict[int, Loaded] = {}
-        for n, kind, _, body, run in await self._fetch("load", *columns(2, wanted)):
+        for n, kind, _, body, run in rows:
             if run:
-                found[n] = Loaded(sql.run_of(run[1:]), [], [], run[0])
+                now, size = run[:2]
+                found[n] = Loaded(sql.run_of(run[2:]), [], [], now, size, size <= max_bytes)
             else:
                 (found[n].events if kind == 1 else found[n].inbox).append(body)
         return [found.get(n + 1) for n in range(len(wanted))]
 
-    async def events(self, run_id: str, start: int, limit: int) -> list[bytes]:
-        return [row[0] for row in await self._fetch("events", run_id, start, limit)]
+    async def events(self, run_id: str, start: int, limit: int, max_bytes: float = math.inf) -> list[bytes]:
+        with _too_large_if(limit > 1):
+            return [row[0] for row in await self._fetch("events", run_id, start, limit, max_bytes)]
 
     async def tasks(self, run_id: str) -> list[Task]:
-        return [Task(*row) for row in await self._fetch("tasks", run_id)]
+        return [sql.unparked(Task(*row)) for row in await self._fetch("tasks", run_id)]
 
     async def post(self, posts: Sequence[Post]) -> list[str]:
         rows = [*map(astuple, posts)]
-        answers = dict(await self._fetch("post", *columns(7, rows)))
+        with _too_large_if(len(posts) > 1):
+            answers = dict(await self._fetch("post", *columns(7, rows)))
         # A second statement sees the key of any post that the first had to wait for.
         if refused := [
             (p.run_id, p.key) for p in posts if p.key is not None and answers[p.run_id] in _REFUSED
@@ -126,9 +154,14 @@ class PostgresStore:
     async def keys(self, run_id: str) -> dict[str, bytes | None]:
         return dict(await self._fetch("keys", run_id))
 
-    async def request_cancel(self, run_id: str, event: bytes, due: float) -> Changed | None:
-        rows = await self._fetch("request_cancel", run_id, event, due)
-        return Changed(True, [(id, holder) for id, holder in rows if id]) if rows else None
+    async def request_cancel(self, requests: Sequence[CancelRequest]) -> list[Changed | None]:
+        with _too_large_if(len(requests) > 1):
+            rows = await self._fetch("request_cancel", *columns(3, [*map(astuple, requests)]))
+        changed = {run_id: Changed(True, []) for run_id, _, _ in rows}
+        for run_id, task, holder in rows:
+            if task:
+                changed[run_id].cancelled.append((task, holder))
+        return [changed.get(request.run_id) for request in requests]
 
     async def set_paused(self, run_id: str, paused: bool, event: bytes, control_requests: int) -> bool | None:
         async def change(fetch: Fetch) -> bool | None:
@@ -138,27 +171,26 @@ class PostgresStore:
 
         return await self._database.transact(change)
 
-    async def terminate(self, run_id: str, status: str, event: bytes, close_task: NewTask) -> Changed | None:
-        # The second statement sees the tasks of any step that the first had to wait for.
-        async def close_run(fetch: Fetch) -> Changed | None:
-            rows = await fetch(
-                "terminate",
-                run_id,
-                status,
-                event,
-                close_task.id,
-                close_task.route,
-                close_task.body,
-                close_task.due,
-            )
-            if not rows:
-                return None
-            route, watchers = rows[0]
-            return Changed(
-                True, [(id, holder) for id, holder in await fetch("end_tasks", run_id, route)], watchers
-            )
+    async def terminate(self, terminations: Sequence[Termination]) -> list[Changed | None]:
+        rows = [
+            (each.run_id, each.status, each.event, task.id, task.route, task.body, task.due)
+            for each in terminations
+            for task in [each.close_task]
+        ]
 
-        return await self._database.transact(close_run)
+        # The second statement sees the tasks of any step that the first had to wait for.
+        async def close_runs(fetch: Fetch) -> list[Changed | None]:
+            closed = await fetch("terminate", *columns(7, rows))
+            changed = {run_id: Changed(True, [], watchers) for run_id, watchers in closed}
+            for run_id, task, holder in await fetch("end_tasks", [*changed]):
+                changed[run_id].cancelled.append((task, holder))
+            return [changed.get(each.run_id) for each in terminations]
+
+        with _too_large_if(len(terminations) > 1):
+            return await self._database.transact(close_runs)
+
+    async def locked(self, run_ids: Sequence[str]) -> dict[str, str]:
+        return dict(await self._fetch("locked", run_ids))
 
     async def watch(self, run_ids: Sequence[str], address: str) -> None:
         await self._fetch("watch", run_ids, address)
@@ -180,18 +212,20 @@ class PostgresStore:
     async def commit(self, steps: Sequence[Step]) -> list[Changed | None]:
         if self._database.narrow_encoding:
             steps = [*map(_with_ascii_stall, steps)]
-        statement, arguments = of_steps(steps)
+        call = of_steps(steps)
 
-        async def commit_and_start(fetch: Fetch) -> list[Any]:
-            rows = await fetch(statement, *arguments)
+        async def commit_with_more(fetch: Fetch) -> list[Any]:
+            rows = await _perform(fetch, call)
             stepped = {row[0] for row in rows}
-            await _start(fetch, [s.next_run for s in steps if s.next_run and s.run_id in stepped])
+            if runs := [s.next_run for s in steps if s.next_run and s.run_id in stepped]:
+                await _start(fetch, runs, of_starts(runs))
             return rows
 
-        starts = any(s.next_run for s in steps)
-        rows = await (
-            self._database.transact(commit_and_start) if starts else self._fetch(statement, *arguments)
-        )
+        with _too_large_if(len(steps) != 1 or bool(call.rest) or steps[0].size > _LARGE_BYTES):
+            if call.rest or any(s.next_run for s in steps):
+                rows = await self._database.transact(commit_with_more)
+            else:
+                rows = await self._fetch(call.statement, *call.arguments)
         won = {
             run_id: Changed(more, [], watchers or []) for run_id, more, watchers, task, _ in rows if not task
         }
@@ -200,22 +234,44 @@ class PostgresStore:
                 won[run_id].cancelled.append((task, holder))
         return [won.get(step.run_id) for step in steps]
 
-    async def due_runs(self, routes: Sequence[str], horizon: float, limit: int) -> list[Due]:
-        return [Due(*row) for row in await self._fetch("due_runs", routes, horizon, limit)]
+    async def due_runs(
+        self, routes: Sequence[str], horizon: float, limit: int, without: Sequence[str] = ()
+    ) -> list[Due]:
+        return [Due(*row) for row in await self._fetch("due_runs", routes, horizon, limit, without)]
 
     async def revive(self, routes: Sequence[str]) -> None:
         await self._fetch("revive", routes)
 
     async def claim_tasks(
-        self, task_ids: Sequence[str], routes: Sequence[str], holder: str, lease: float
+        self,
+        task_ids: Sequence[str],
+        routes: Sequence[str],
+        holder: str,
+        lease: float,
+        *,
+        number: int = 0,
+        max_bytes: float = math.inf,
     ) -> list[Task]:
-        return [Task(*row) for row in await self._fetch("claim_tasks", task_ids, routes, holder, lease)]
+        rows = await self._fetch("claim_tasks", holder, lease, number, max_bytes, task_ids, routes)
+        return [Task(*row) for row in rows]
+
+    async def reclaim(self, routes: Sequence[str], holder: str, number: int, lease: float) -> list[Task]:
+        return [Task(*row) for row in await self._fetch("reclaim", routes, holder, number, lease)]
 
     async def backlogs(self, limiters: Mapping[str, str | None]) -> list[Backlog]:
         return [Backlog(*row) for row in await self._fetch("backlogs", [*limiters], [*limiters.values()])]
 
-    async def claim_backlog(self, request: ClaimRequest, holder: str, lease: float) -> list[Task]:
-        return [Task(*row) for row in await self._fetch("claim_backlog", *astuple(request), holder, lease)]
+    async def claim_backlog(
+        self,
+        request: ClaimRequest,
+        holder: str,
+        lease: float,
+        *,
+        number: int = 0,
+        max_bytes: float = math.inf,
+    ) -> list[Task]:
+        rows = await self._fetch("claim_backlog", holder, lease, number, max_bytes, *astuple(request))
+        return [Task(*row) for row in rows]
 
     async def count_tasks(self, app: str) -> list[TaskCounts]:
         return [TaskCounts(*row) for row in await self._fetch("count_tasks", app)]
@@ -232,7 +288,8 @@ class PostgresStore:
         return renewals
 
     async def settle(self, settlements: Sequence[Settlement]) -> list[bool]:
-        valid = {row[0] for row in await self._fetch("settle", *of_settlements(settlements))}
+        with _too_large_if(len(settlements) > 1):
+            valid = {row[0] for row in await self._fetch("settle", *of_settlements(settlements))}
         return [index in valid for index in range(len(settlements))]
 
     async def due_tasks(self, routes: Sequence[str], horizon: float, limit: int) -> list[Due]:
@@ -256,7 +313,7 @@ class PostgresStore:
 
         async def save(fetch: Fetch) -> bool:
             if (saved := await fetch("save_schedule", app, id, body, due, version)) and runs:
-                await _start(fetch, runs)
+                await _start(fetch, runs, of_starts(runs))
             return bool(saved)
 
         return await (self._database.transact(save) if runs else save(self._fetch))
@@ -282,8 +339,28 @@ class PostgresStore:
         return Published(by_address.pop(None, None), [Peer(*each) for each in by_address.items()])
 
 
-async def _start(fetch: Fetch, runs: Sequence[NewRun]) -> list[bool]:
-    made = {row[0] for row in await fetch("start", *of_starts(runs))}
+@contextlib.contextmanager
+def _too_large_if(is_large: bool) -> Iterator[None]:
+    """Blame a timeout on the size of a large call. With a small one, it is the server that is in trouble."""
+    try:
+        yield
+    except TimedOut as error:
+        if is_large:
+            raise TooLarge(str(error)) from None
+        raise
+
+
+async def _perform(fetch: Fetch, call: Call) -> list[Any]:
+    """Run a statement whose rows each begin with the id of a run that it has written, and then its parts."""
+    rows = await fetch(call.statement, *call.arguments)
+    if call.rest and (written := [*{row[0] for row in rows}]):
+        for part in call.rest.parts():
+            await fetch("add_rows", written, *part)
+    return rows
+
+
+async def _start(fetch: Fetch, runs: Sequence[NewRun], call: Call) -> list[bool]:
+    made = {row[0] for row in await _perform(fetch, call)}
     for run in (each for each in runs if each.keys and each.run_id in made):
         await fetch("add_keys", run.run_id, [*run.keys], [*run.keys.values()])
     return [run.run_id in made for run in runs]

@@ -14,25 +14,38 @@ t.id, t.run_id, t.route, t.body, t.fence, t.holder, t.due, t.expires, t.progress
 -- name: tasks
 SELECT {task} FROM durabbit.tasks t WHERE run_id = $1 ORDER BY length(id), id;
 
+-- name: claim_what_fits
+-- It follows `free`, and takes the holder, the lease, the claim's number and the most bytes as $1 to $4.
+UPDATE durabbit.tasks t SET holder = $1, due = {clock} + $2, fence = fence + 1, claim = $3, taken_over = holder IS NOT NULL
+WHERE id = ANY(ARRAY(
+    SELECT id FROM (SELECT *, sum(size) OVER (ROWS UNBOUNDED PRECEDING) AS total FROM free) counted
+    WHERE total <= $4::float8 OR total = size
+))
+RETURNING {task}, t.taken_over
+
 -- name: claim_tasks
 WITH free AS (
     -- Written so that only the ids can choose the index.
-    SELECT id, holder IS NOT NULL AS lost FROM durabbit.tasks t
-    WHERE id = ANY($1) AND (route = ANY($2)) IS TRUE AND (fence = 0 OR due <= {clock}) AND NOT {is_paused}
+    SELECT id, length(body) AS size FROM durabbit.tasks t
+    WHERE id = ANY($5) AND (route = ANY($6)) IS TRUE AND (fence = 0 OR due <= {clock}) AND NOT {is_paused}
     FOR UPDATE SKIP LOCKED
 )
-UPDATE durabbit.tasks t SET holder = $3, due = {clock} + $4, fence = fence + 1
-WHERE id = ANY(ARRAY(SELECT id FROM free))
-RETURNING {task}, t.id IN (SELECT id FROM free WHERE lost);
+{claim_what_fits};
+
+-- name: reclaim
+UPDATE durabbit.tasks t SET due = {clock} + $4
+WHERE route = ANY($1) AND holder = $2 AND claim = $3
+RETURNING {task}, t.taken_over;
 
 -- name: is_ready
 holder IS NULL AND (fence = 0 OR due <= {clock}) AND NOT {is_paused}
 
 -- name: backlogs
-SELECT backlog.route, head.body, past.held, past.lost, coalesce(gate.version, 0), gate.next_start, {clock}
+SELECT backlog.route, head.body, past.held, past.lost, coalesce(gate.version, 0), gate.next_start, {clock}, head.place
 FROM unnest($1::text[], $2::text[]) AS backlog(route, gate)
 LEFT JOIN LATERAL (
-    SELECT body FROM durabbit.tasks t WHERE route = backlog.route AND {is_ready} ORDER BY due LIMIT 1
+    SELECT body, coalesce(place, due) AS place FROM durabbit.tasks t
+    WHERE route = backlog.route AND {is_ready} ORDER BY 2 LIMIT 1
 ) head ON true
 LEFT JOIN LATERAL (SELECT * FROM durabbit.gates WHERE name = backlog.gate OFFSET 0) gate ON true,
 LATERAL (
@@ -43,23 +56,24 @@ WHERE head.body IS NOT NULL OR past.lost > 0;
 
 -- name: claim_backlog
 WITH turn AS (
-    INSERT INTO durabbit.gates AS gate SELECT $3, $4::int8 + 1, $5 WHERE $3::text IS NOT NULL
+    INSERT INTO durabbit.gates AS gate SELECT $7, $8::int8 + 1, $9 WHERE $7::text IS NOT NULL
     ON CONFLICT (name) DO UPDATE SET version = excluded.version, next_start = excluded.next_start
-    WHERE gate.version = $4
+    WHERE gate.version = $8
     RETURNING true
 ), ready AS (
-    SELECT id FROM durabbit.tasks t WHERE route = $1 AND {is_ready} AND ($3 IS NULL OR EXISTS (TABLE turn))
-    ORDER BY due LIMIT $2 FOR UPDATE SKIP LOCKED
+    SELECT id, length(body) AS size FROM durabbit.tasks t
+    WHERE route = $5 AND {is_ready} AND ($7 IS NULL OR EXISTS (TABLE turn))
+    ORDER BY coalesce(place, due) LIMIT $6 FOR UPDATE SKIP LOCKED
 ), lost AS (
     -- Written so that only the limiter can choose the index.
-    SELECT id FROM durabbit.tasks t
-    WHERE gate = $3 AND holder IS NOT NULL AND (route = $1 AND due <= {clock}) IS TRUE AND NOT {is_paused}
+    SELECT id, length(body) AS size FROM durabbit.tasks t
+    WHERE gate = $7 AND holder IS NOT NULL AND (route = $5 AND due <= {clock}) IS TRUE AND NOT {is_paused}
         AND EXISTS (TABLE turn)
-    LIMIT $6 FOR UPDATE SKIP LOCKED
+    LIMIT $10 FOR UPDATE SKIP LOCKED
+), free AS (
+    TABLE lost UNION ALL TABLE ready
 )
-UPDATE durabbit.tasks t SET holder = $7, due = {clock} + $8, fence = fence + 1
-WHERE id = ANY(ARRAY(TABLE ready UNION ALL TABLE lost))
-RETURNING {task}, t.id IN (TABLE lost);
+{claim_what_fits};
 
 -- name: count_tasks
 -- The routes of an app begin with its name and a slash, after which comes the zero.
@@ -110,8 +124,8 @@ WITH asked AS (
 ), deleted AS (
     DELETE FROM durabbit.tasks WHERE id = ANY(ARRAY(SELECT id FROM valid WHERE NOT stays))
 ), requeued AS (
-    UPDATE durabbit.tasks t SET (holder, progress, heartbeat, route, due, expires) = (
-        SELECT NULL, v.progress, coalesce(v.heartbeat, t.heartbeat),
+    UPDATE durabbit.tasks t SET (holder, place, progress, heartbeat, route, due, expires) = (
+        SELECT NULL, NULL::float8, v.progress, coalesce(v.heartbeat, t.heartbeat),
             CASE WHEN t.cancelled THEN t.route ELSE v.route END,
             CASE WHEN t.cancelled THEN {clock} ELSE v.due END,
             CASE WHEN NOT t.cancelled THEN v.expires END
@@ -133,11 +147,14 @@ WITH asked AS (
 SELECT n - 1 FROM valid;
 
 -- name: due_tasks
-SELECT t.* FROM unnest($1::text[]) AS served(route), LATERAL (
-    SELECT id, route, due FROM durabbit.tasks t
-    WHERE route = served.route AND due <= $2 AND NOT {is_paused} ORDER BY due LIMIT $3
+SELECT id, route, due FROM (
+    SELECT t.* FROM unnest($1::text[]) AS served(route), LATERAL (
+        SELECT id, route, due, row_number() OVER (ORDER BY due ROWS CURRENT ROW) AS turn FROM durabbit.tasks t
+        WHERE route = served.route AND due <= $2 AND NOT {is_paused} ORDER BY due LIMIT $3
+    ) t
+    ORDER BY turn, due LIMIT $3
 ) t
-ORDER BY t.due LIMIT $3;
+ORDER BY due;
 
 -- name: expire_tasks
 WITH moved AS (

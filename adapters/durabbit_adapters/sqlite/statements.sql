@@ -5,7 +5,7 @@
 
 -- name: run
 run_id, id, generation, workflow, route, status, created, closed, seq, base, posted, taken,
-cancel, outcome, stall, stalls, labels, reset_from, superseded_by, steered, {live_worker}
+cancel, outcome, stall, stalls, labels, reset_from, superseded_by, steered, {live_worker}, losses
 
 -- name: start
 INSERT OR IGNORE INTO durabbit_runs
@@ -44,6 +44,15 @@ ORDER BY run_id DESC LIMIT :limit;
 
 -- name: events
 SELECT body FROM durabbit_events WHERE run_id = :run_id AND seq >= :seq AND seq < :stop ORDER BY seq;
+
+-- name: size
+SELECT coalesce(sum(size), 0) FROM (
+    SELECT length(body) AS size FROM durabbit_events WHERE run_id = :run_id AND seq >= :seq
+    UNION ALL SELECT length(body) FROM durabbit_inbox WHERE run_id = :run_id
+);
+
+-- name: event_sizes
+SELECT seq, length(body) FROM durabbit_events WHERE run_id = :run_id AND seq >= :seq AND seq < :stop ORDER BY seq;
 
 -- name: inbox
 SELECT body FROM durabbit_inbox WHERE run_id = :run_id ORDER BY n;
@@ -135,7 +144,7 @@ UPDATE durabbit_runs SET
 WHERE run_id = :run_id;
 
 -- name: claim_runs
-UPDATE durabbit_runs SET holder = :holder, due = :now + :lease
+UPDATE durabbit_runs SET holder = :holder, due = :now + :lease, losses = losses + ((holder <> :holder) IS TRUE)
 WHERE run_id IN (SELECT value FROM json_each(:run_ids)) AND due IS NOT NULL AND status <> 'paused'
     AND (holder IS NULL OR holder = :holder OR due <= :now)
 RETURNING run_id;
@@ -152,6 +161,7 @@ UPDATE durabbit_runs SET
     closed = CASE WHEN :outcome IS NOT NULL THEN :now END,
     stall = :stall,
     stalls = CASE WHEN :stall IS NULL THEN 0 ELSE stalls + 1 END,
+    losses = CASE WHEN :waits THEN losses ELSE 0 END,
     holder = NULL,
     due = CASE WHEN :outcome IS NOT NULL THEN NULL WHEN posted > :taken_after AND NOT :waits THEN :now ELSE :due END,
     base = coalesce(:base, base),
@@ -168,7 +178,9 @@ RETURNING route, posted > taken, watchers;
 
 -- name: due_runs
 SELECT run_id, route, due, {live_worker} FROM durabbit_runs
-WHERE route = :route AND due <= :horizon AND status <> 'paused' ORDER BY due LIMIT :limit;
+WHERE route = :route AND due <= :horizon AND status <> 'paused'
+    AND run_id NOT IN (SELECT value FROM json_each(:without))
+ORDER BY due LIMIT :limit;
 
 -- name: revive
 UPDATE durabbit_runs SET due = :now
@@ -191,9 +203,10 @@ id, run_id, route, body, fence, holder, due, expires, progress, heartbeat,
 SELECT {task} FROM durabbit_tasks WHERE run_id = :run_id ORDER BY length(id), id;
 
 -- name: add_task
-INSERT INTO durabbit_tasks (id, run_id, route, body, fence, holder, due, expires, cancelled, exposed, errand, gate)
+INSERT INTO durabbit_tasks (id, run_id, route, body, fence, holder, due, expires, cancelled, exposed, errand, gate, place)
 VALUES (
-    :id, :run_id, :route, :body, :holder IS NOT NULL, :holder, :due, :expires, :cancelled, :cancel_with_run, :system, :limiter
+    :id, :run_id, :route, :body, :holder IS NOT NULL, :holder, :due, :expires,
+    :cancelled, :cancel_with_run, :system, :limiter, :place
 );
 
 -- name: is_latest
@@ -216,20 +229,33 @@ UPDATE durabbit_tasks SET
 DELETE FROM durabbit_tasks WHERE run_id = :run_id AND NOT errand AND holder IS NULL;
 
 -- name: claimable
-SELECT route, holder IS NOT NULL FROM durabbit_tasks
+SELECT route, length(body) FROM durabbit_tasks
 WHERE id = :task_id AND (fence = 0 OR due <= :now) AND NOT {is_paused};
 
 -- name: claim_task
-UPDATE durabbit_tasks SET holder = :holder, due = :now + :lease, fence = fence + 1 WHERE id = :task_id
-RETURNING {task};
+UPDATE durabbit_tasks SET
+    holder = :holder, due = :now + :lease, fence = fence + 1, claim = :number, taken_over = holder IS NOT NULL
+WHERE id = :task_id
+RETURNING {task}, taken_over;
+
+-- name: reclaim
+UPDATE durabbit_tasks SET due = :now + :lease
+WHERE route IN (SELECT value FROM json_each(:routes)) AND holder = :holder AND claim = :number
+RETURNING {task}, taken_over;
+
+-- name: ready
+FROM durabbit_tasks WHERE route = :route AND holder IS NULL AND (fence = 0 OR due <= :now) AND NOT {is_paused}
+ORDER BY coalesce(place, due)
+
+-- name: head
+SELECT body, coalesce(place, due) {ready} LIMIT 1;
 
 -- name: ready_tasks
-SELECT id, body FROM durabbit_tasks
-WHERE route = :route AND holder IS NULL AND (fence = 0 OR due <= :now) AND NOT {is_paused} ORDER BY due LIMIT :count;
+SELECT id, length(body) {ready} LIMIT :count;
 
 -- name: held_by_limiter
 -- Each with whether it is lost.
-SELECT id, route = :route AND due <= :now AND NOT {is_paused} FROM durabbit_tasks
+SELECT id, length(body), route = :route AND due <= :now AND NOT {is_paused} FROM durabbit_tasks
 WHERE gate = :limiter AND holder IS NOT NULL;
 
 -- name: limiter
@@ -253,6 +279,7 @@ RETURNING id, {is_cancelled}, (SELECT r.cancel {of_its_run});
 -- name: requeue
 UPDATE durabbit_tasks SET
     holder = NULL,
+    place = NULL,
     progress = :progress,
     heartbeat = coalesce(:heartbeat, heartbeat),
     route = CASE WHEN cancelled THEN route ELSE :route END,

@@ -26,6 +26,7 @@ class SQLiteStore(Tables):
                 "a SQLite URL is sqlite:///relative/path.db or sqlite:////absolute/path.db. "
                 "For a store in memory, use memory://"
             )
+        self._url = url
         self._database = SQLiteDatabase(os.path.abspath(os.path.expanduser(unquote(path))))
         self._thread: ThreadPoolExecutor | None = ThreadPoolExecutor(1, "durabbit-sqlite")
 
@@ -33,6 +34,11 @@ class SQLiteStore(Tables):
         if self._thread is None:
             raise Unavailable("the client or worker has been closed")
         return await asyncio.get_running_loop().run_in_executor(self._thread, work)
+
+    def for_another_thread(self) -> "SQLiteStore":
+        other = SQLiteStore(self._url)
+        other._database = SQLiteDatabase(self._database.path)  # The working directory may have changed.
+        return other
 
     async def inspect(self) -> StoreReport:
         return await self._perform(lambda: inspection.inspect(self._database))

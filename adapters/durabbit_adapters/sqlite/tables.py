@@ -5,22 +5,22 @@ import heapq
 import json
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Coroutine, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from msgspec.structs import asdict
+from msgspec.structs import asdict, astuple
 
 from durabbit import Status
 from durabbit.ports.store import (
     FOR_GOOD,
     Backlog,
+    CancelRequest,
     Changed,
     ClaimRequest,
     Due,
     Lease,
     Loaded,
     NewRun,
-    NewTask,
     Peer,
     Post,
     Published,
@@ -31,6 +31,7 @@ from durabbit.ports.store import (
     StoredSchedule,
     Task,
     TaskCounts,
+    Termination,
 )
 from durabbit_adapters import sql
 from durabbit_adapters.sqlite.database import SQLiteDatabase
@@ -111,7 +112,10 @@ class Tables(ABC):
             self._query("add_event", run_id=run_id, seq=seq, body=body)
 
     @reads
-    def find(self, app: str, id: str, run_id: str | None = None) -> StoredRun | None:
+    def find(self, app: str, wanted: Sequence[tuple[str, str | None]]) -> list[StoredRun | None]:
+        return [self._find(app, id, run_id) for id, run_id in wanted]
+
+    def _find(self, app: str | None, id: str | None, run_id: str | None) -> StoredRun | None:
         rows = self._query("find" if run_id else "find_latest", app=app, id=id, run_id=run_id)
         return sql.run_of(rows[0]) if rows else None
 
@@ -134,25 +138,29 @@ class Tables(ABC):
         return [sql.run_of(row) for row in heapq.nlargest(limit, rows)]
 
     @reads
-    def load(self, wanted: Sequence[tuple[str, int]]) -> list[Loaded | None]:
-        return [self._load(run_id, position) for run_id, position in wanted]
+    def load(self, wanted: Sequence[tuple[str, int]], max_bytes: float = math.inf) -> list[Loaded | None]:
+        return [self._load(run_id, position, max_bytes) for run_id, position in wanted]
 
-    def _load(self, run_id: str, position: int) -> Loaded | None:
-        if not (rows := self._query("find", run_id=run_id, app=None, id=None)):
+    def _load(self, run_id: str, position: int, max_bytes: float) -> Loaded | None:
+        if not (run := self._find(None, None, run_id)):
             return None
-        run = sql.run_of(rows[0])
         first = 0 if position < 0 else max(position, run.base)
-        events = self._query("events", run_id=run_id, seq=first, stop=math.inf)
-        inbox = self._query("inbox", run_id=run_id)
-        return Loaded(run, [row[0] for row in events], [row[0] for row in inbox], self._database.now)
+        [(size,)] = self._query("size", run_id=run_id, seq=first)
+        loaded = Loaded(run, [], [], self._database.now, size, size <= max_bytes)
+        if loaded.whole:
+            loaded.events = [row[0] for row in self._query("events", run_id=run_id, seq=first, stop=math.inf)]
+            loaded.inbox = [row[0] for row in self._query("inbox", run_id=run_id)]
+        return loaded
 
     @reads
-    def events(self, run_id: str, start: int, limit: int) -> list[bytes]:
-        return [row[0] for row in self._query("events", run_id=run_id, seq=start, stop=start + limit)]
+    def events(self, run_id: str, start: int, limit: int, max_bytes: float = math.inf) -> list[bytes]:
+        sizes = self._query("event_sizes", run_id=run_id, seq=start, stop=start + limit)
+        stop = max(_fitting(sizes, max_bytes), default=-1) + 1
+        return [row[0] for row in self._query("events", run_id=run_id, seq=start, stop=stop)]
 
     @reads
     def tasks(self, run_id: str) -> list[Task]:
-        return [_task_of(row) for row in self._query("tasks", run_id=run_id)]
+        return [sql.unparked(_task_of(row)) for row in self._query("tasks", run_id=run_id)]
 
     @writes
     def post(self, posts: Sequence[Post]) -> list[str]:
@@ -190,11 +198,14 @@ class Tables(ABC):
         return dict(self._query("keys", run_id=run_id))
 
     @writes
-    def request_cancel(self, run_id: str, event: bytes, due: float) -> Changed | None:
-        if not self._query("request_cancel", run_id=run_id, event=event, due=due):
+    def request_cancel(self, requests: Sequence[CancelRequest]) -> list[Changed | None]:
+        return [self._request_cancel(request) for request in requests]
+
+    def _request_cancel(self, request: CancelRequest) -> Changed | None:
+        if not self._query("request_cancel", **asdict(request)):
             return None
-        self._enter(run_id, event)
-        return Changed(True, self._query("cancelled_with_run", run_id=run_id))
+        self._enter(request.run_id, request.event)
+        return Changed(True, self._query("cancelled_with_run", run_id=request.run_id))
 
     @writes
     def set_paused(self, run_id: str, paused: bool, event: bytes, control_requests: int) -> bool | None:
@@ -203,7 +214,11 @@ class Tables(ABC):
         return bool(self._query("set_paused", run_id=run_id, paused=paused)) and self._enter(run_id, event)
 
     @writes
-    def terminate(self, run_id: str, status: str, event: bytes, close_task: NewTask) -> Changed | None:
+    def terminate(self, terminations: Sequence[Termination]) -> list[Changed | None]:
+        return [self._terminate(termination) for termination in terminations]
+
+    def _terminate(self, termination: Termination) -> Changed | None:
+        run_id, status, event, close_task = astuple(termination)
         if not self._enter(run_id, event):
             return None
         [(route, watchers)] = self._query("terminate", run_id=run_id, status=str(status), event=event)
@@ -213,6 +228,9 @@ class Tables(ABC):
     def _end_tasks(self, run_id: str, route: str) -> list[tuple[str, str | None]]:
         self._query("drop_unheld_tasks", run_id=run_id)
         return self._query("cancel_tasks", run_id=run_id, route=route)
+
+    async def locked(self, run_ids: Sequence[str]) -> dict[str, str]:
+        return {}  # SQLite locks no rows.
 
     @writes
     def watch(self, run_ids: Sequence[str], address: str) -> None:
@@ -292,16 +310,19 @@ class Tables(ABC):
         return Changed(bool(more), [rows[0] for rows in cancelled if rows])
 
     @reads
-    def due_runs(self, routes: Sequence[str], horizon: float, limit: int) -> list[Due]:
-        return self._due("due_runs", routes, horizon, limit)
+    def due_runs(
+        self, routes: Sequence[str], horizon: float, limit: int, without: Sequence[str] = ()
+    ) -> list[Due]:
+        return self._due("due_runs", routes, horizon=horizon, limit=limit, without=json.dumps(without))
 
-    def _due(self, statement: str, routes: Sequence[str], horizon: float, limit: int) -> list[Due]:
-        rows = [
-            row
+    def _due(self, statement: str, routes: Sequence[str], *, limit: int, **values: object) -> list[Due]:
+        turns = [
+            (turn, Due(*row))
             for route in routes
-            for row in self._query(statement, route=route, horizon=horizon, limit=limit)
+            for turn, row in enumerate(self._query(statement, route=route, limit=limit, **values))
         ]
-        return [Due(*row) for row in heapq.nsmallest(limit, rows, key=lambda row: row[2])]
+        shared = heapq.nsmallest(limit, turns, key=lambda each: (each[0], each[1].due))
+        return sorted((row for _, row in shared), key=lambda row: row.due)
 
     @writes
     def revive(self, routes: Sequence[str]) -> None:
@@ -314,47 +335,63 @@ class Tables(ABC):
 
     @writes
     def claim_tasks(
-        self, task_ids: Sequence[str], routes: Sequence[str], holder: str, lease: float
+        self,
+        task_ids: Sequence[str],
+        routes: Sequence[str],
+        holder: str,
+        lease: float,
+        *,
+        number: int = 0,
+        max_bytes: float = math.inf,
     ) -> list[Task]:
-        return [
-            self._claim(task_id, holder, lease, bool(lost))
-            for task_id in task_ids
-            for route, lost in self._query("claimable", task_id=task_id)
+        free = [
+            (task_id, size)
+            for task_id in dict.fromkeys(task_ids)
+            for route, size in self._query("claimable", task_id=task_id)
             if route in routes
         ]
+        return self._claim(_fitting(free, max_bytes), holder=holder, lease=lease, number=number)
 
-    def _claim(self, task_id: str, holder: str, lease: float, lost: bool) -> Task:
-        return _task_of(self._query("claim_task", task_id=task_id, holder=holder, lease=lease)[0], lost)
+    def _claim(self, task_ids: Iterable[str], **claim: object) -> list[Task]:
+        return [_task_of(self._query("claim_task", task_id=task_id, **claim)[0]) for task_id in task_ids]
+
+    @writes
+    def reclaim(self, routes: Sequence[str], holder: str, number: int, lease: float) -> list[Task]:
+        rows = self._query("reclaim", routes=json.dumps(routes), holder=holder, number=number, lease=lease)
+        return [*map(_task_of, rows)]
 
     @reads
     def backlogs(self, limiters: Mapping[str, str | None]) -> list[Backlog]:
         return [backlog for route, limiter in limiters.items() if (backlog := self._backlog(route, limiter))]
 
     def _backlog(self, route: str, limiter: str | None) -> Backlog | None:
-        head = next((body for _, body in self._query("ready_tasks", route=route, count=1)), None)
+        [(head, place)] = self._query("head", route=route) or [(None, None)]
         lost = (
-            [is_lost for _, is_lost in self._query("held_by_limiter", route=route, limiter=limiter)]
+            [is_lost for *_, is_lost in self._query("held_by_limiter", route=route, limiter=limiter)]
             if limiter
             else []
         )
         if head is None and not any(lost):
             return None
         [(version, next_start)] = self._query("limiter", limiter=limiter) or [(0, None)]
-        return Backlog(route, head, len(lost), sum(lost), version, next_start, self._database.now)
+        return Backlog(route, head, len(lost), sum(lost), version, next_start, self._database.now, place)
 
     @writes
-    def claim_backlog(self, request: ClaimRequest, holder: str, lease: float) -> list[Task]:
+    def claim_backlog(
+        self,
+        request: ClaimRequest,
+        holder: str,
+        lease: float,
+        *,
+        number: int = 0,
+        max_bytes: float = math.inf,
+    ) -> list[Task]:
         values = asdict(request)
         if request.limiter and not self._query("advance_limiter", **values):
             return []
-        lost = [task_id for task_id, is_lost in self._query("held_by_limiter", **values) if is_lost]
-        return [
-            *(self._claim(task_id, holder, lease, True) for task_id in lost[: request.lost]),
-            *(
-                self._claim(task_id, holder, lease, False)
-                for task_id, _ in self._query("ready_tasks", **values)
-            ),
-        ]
+        lost = [(id, size) for id, size, is_lost in self._query("held_by_limiter", **values) if is_lost]
+        free = [*lost[: request.lost], *self._query("ready_tasks", **values)]
+        return self._claim(_fitting(free, max_bytes), holder=holder, lease=lease, number=number)
 
     @reads
     def count_tasks(self, app: str) -> list[TaskCounts]:
@@ -381,7 +418,7 @@ class Tables(ABC):
 
     @reads
     def due_tasks(self, routes: Sequence[str], horizon: float, limit: int) -> list[Due]:
-        return self._due("due_tasks", routes, horizon, limit)
+        return self._due("due_tasks", routes, horizon=horizon, limit=limit)
 
     @writes
     def expire_tasks(self, app: str) -> float | None:
@@ -440,7 +477,17 @@ class Tables(ABC):
         return Published(declaration, [Peer(*row) for row in self._query("workers", app=app)])
 
 
-def _task_of(row: Sequence[Any], lost: bool = False) -> Task:
+def _task_of(row: Sequence[Any]) -> Task:
     task = Task(*row)
-    task.cancelled, task.lost = bool(task.cancelled), lost
+    task.cancelled, task.lost = bool(task.cancelled), bool(task.lost)
     return task
+
+
+def _fitting(sized: Iterable[tuple[T, int]], max_bytes: float) -> Iterator[T]:
+    """The first items whose sizes fit, and at least one."""
+    total = 0
+    for item, size in sized:
+        if total and total + size > max_bytes:
+            return
+        total += size
+        yield item

@@ -73,7 +73,7 @@ async def _obstacles_of_children(
     for event in events:
         relatives.observe(event)
     for call in islice(relatives.children.values(), _CHILDREN_LOOKED_AT):
-        if (child := await connection.store.find(connection.app, call.id)) and child.outcome is None:
+        if (child := await connection.find(call.id)) and child.outcome is None:
             tasks = await connection.store.tasks(child.run_id)
             found += [findings.in_child(each, call.id) for each in _obstacles(child, tasks, served)]
     return found

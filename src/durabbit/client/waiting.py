@@ -71,7 +71,7 @@ class ClientWaits:
         self.starting: set[str] = set()
         """Runs that are waited for before the store has them."""
         self.answers: Waiters[Answer] = Waiters()
-        self.watch: Batcher[str, None] = Batcher(connection.background, self._watch)
+        self.watch: Batcher[str, None] = Batcher(connection.background, self._watch, locks=connection.locks)
         self._connection = connection
         connection.notifier.subscribe(self._on_news, Closed, Answer)
         connection.background.spawn(self._poll())

@@ -2,26 +2,29 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cached_property, partial
+from operator import attrgetter
 from typing import Any, Concatenate, ParamSpec, TypeAlias, TypeVar
 
 from durabbit.connection import task_specs
 from durabbit.connection.batcher import Batcher
 from durabbit.connection.clock import Clock
+from durabbit.connection.locks import RunLocks
 from durabbit.connection.notifier import Notifier
 from durabbit.connection.outbox import Outbox
 from durabbit.connection.retrying import Retrying
 from durabbit.errors import Unavailable
 from durabbit.history import events as ev
 from durabbit.ports.background import Background
-from durabbit.ports.store import Loaded, NewRun, Post, Store, StoredRun
+from durabbit.ports.store import CancelRequest, Changed, Loaded, NewRun, Post, Store, StoredRun, Termination
 from durabbit.ports.transport import Transport, Wiring
 
 P = ParamSpec("P")
 T = TypeVar("T")
+R = TypeVar("R")
 Start: TypeAlias = tuple[NewRun, ev.RunStarted]
 Posting: TypeAlias = tuple[Post, StoredRun, ev.Carrier | None]
 """A post, its run, and the sender's trace."""
@@ -30,6 +33,8 @@ _CLOCK_CHECK_SECONDS = 10
 _CLOCK_TRIES = 3
 _SLOW_READING_SECONDS = 0.25
 _FLUSH_SECONDS = 2
+_LIGHT_BYTES = 64 * 2**10
+_HEAVY_LOADS = 2
 
 
 @dataclass(eq=False, repr=False)
@@ -54,20 +59,33 @@ class Connection:
     """The connection whose `retrying` this one is."""
 
     def __post_init__(self) -> None:
-        self._starts: Batcher[Start, bool] = Batcher(
-            self.writes,
+        self.locks: RunLocks = self.origin.locks if self.origin else RunLocks(self.store, self.background)
+        self._heavy_loads = asyncio.Semaphore(_HEAVY_LOADS)
+        self._finds = self._batched(self._find_all, self.background)
+        self._loads = self._batched(self._load_all, self.background)
+        self._starts = self._batched(
             self._start_all,
+            self.writes,
             key=lambda start: start[0].run_id,
             size=lambda start: sum(map(len, start[0].events)),
         )
-        self._posts: Batcher[Posting, str] = Batcher(
-            self.writes,
+        self._posts = self._batched(
             self._post_all,
-            key=lambda posting: posting[0].run_id,
+            self.writes,
             size=lambda posting: len(posting[0].body),
+            **self._by_run(lambda posting: posting[0].run_id),
         )
-        self.load: Batcher[tuple[str, int], Loaded | None] = Batcher(self.background, self.store.load)
-        """Reads a run from a position on, in one statement with the other reads that are waiting."""
+        by_run = self._by_run(attrgetter("run_id"))
+        self._cancels = self._batched(self._cancel_all, self.writes, **by_run)
+        self._terminations = self._batched(self._terminate_all, self.writes, **by_run)
+
+    def _batched(
+        self, perform: Callable[[list[T]], Awaitable[Sequence[R]]], background: Background, **options: Any
+    ) -> Callable[[T], Awaitable[R]]:
+        return Batcher(background, perform, **options)
+
+    def _by_run(self, run_id_of: Callable[[Any], str]) -> dict[str, Any]:
+        return {"key": run_id_of, "run": run_id_of, "locks": self.locks}
 
     @staticmethod
     def to(
@@ -125,6 +143,23 @@ class Connection:
         """Perform an operation, and begin it anew after an outage, in which its reads may have gone stale."""
         return self.retry(partial(operation, self.once, *args, **kwargs))
 
+    # Reads, each in one statement with the others of its kind that are waiting
+
+    def find(self, id: str, run_id: str | None = None) -> Awaitable[StoredRun | None]:
+        """The run with this run id, or else the latest with this id."""
+        return self._finds((id, run_id))
+
+    def load_light(self, wanted: tuple[str, int]) -> Awaitable[Loaded | None]:
+        """Read a run from a position on. If that is much, the answer has only its size."""
+        return self._loads(wanted)
+
+    async def load(self, wanted: tuple[str, int]) -> Loaded | None:
+        """Read a run from a position on, whole. A heavy one is read alone, so that it delays no light one."""
+        if (loaded := await self.load_light(wanted)) and not loaded.whole:
+            async with self._heavy_loads:
+                [loaded] = await self.store.load([wanted])
+        return loaded
+
     # Whoever performs a write sends its notifications. That is never the caller, who may be cancelled.
 
     def start(self, new: NewRun, started: ev.RunStarted) -> Awaitable[bool]:
@@ -135,9 +170,29 @@ class Connection:
         """Add to a run's inbox and wake the run. Gives the store's answer."""
         return self._posts((post, run, trace))
 
+    def request_cancel(self, request: CancelRequest) -> Awaitable[Changed | None]:
+        """Store a run's cancellation, for a write under `shield`."""
+        return self._cancels(request)
+
+    def terminate(self, termination: Termination) -> Awaitable[Changed | None]:
+        """Close a run without its code, for a write under `shield`."""
+        return self._terminations(termination)
+
     def shield(self, write: Coroutine[Any, Any, T]) -> Awaitable[T]:
         """Perform any other write. It is one try, since a second could undo its caller's next call."""
         return self.writes.shield(write)
+
+    def _find_all(self, wanted: list[tuple[str, str | None]]) -> Awaitable[list[StoredRun | None]]:
+        return self.store.find(self.app, wanted)
+
+    def _load_all(self, wanted: list[tuple[str, int]]) -> Awaitable[list[Loaded | None]]:
+        return self.store.load(wanted, _LIGHT_BYTES)
+
+    def _cancel_all(self, requests: list[CancelRequest]) -> Awaitable[list[Changed | None]]:
+        return self.store.request_cancel(requests)
+
+    def _terminate_all(self, terminations: list[Termination]) -> Awaitable[list[Changed | None]]:
+        return self.store.terminate(terminations)
 
     async def _start_all(self, starts: list[Start]) -> list[bool]:
         answers = await self.store.start([new for new, _ in starts])

@@ -6,11 +6,12 @@ from typing import Any, ParamSpec, TypeVar, cast
 
 from durabbit.errors import Unavailable
 from durabbit.ports.logs import OutageLog
-from durabbit.ports.store import Store
+from durabbit.ports.store import Store, TooLarge
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
+_SHORTEST_PAUSE = 0.05
 _LONGEST_PAUSE = 1.0
 
 
@@ -19,24 +20,36 @@ class Retrying:
 
     def __init__(self) -> None:
         self._outage = OutageLog("store")
+        self._waiting = 0
+
+    @property
+    def is_away(self) -> bool:
+        """Whether any call waits for the store. A read-only server is away only for some."""
+        return self._waiting > 0
 
     def around(self, store: Store) -> Store:
         """The store, with each of its calls repeated until it is answered."""
         return cast(Store, _RetryingStore(store, self))
 
     async def __call__(self, call: Callable[P, Awaitable[T]], *args: P.args, **kwargs: P.kwargs) -> T:
-        """Repeat the call until the store answers it."""
-        pause = 0.05
-        while True:
-            try:
-                result = await call(*args, **kwargs)
-            except Unavailable as error:
-                self._outage.away(error)
-            else:
-                self._outage.back()
-                return result
-            await asyncio.sleep(pause)
-            pause = min(2 * pause, _LONGEST_PAUSE)
+        """Repeat the call until the store answers it, unless it is too large for that."""
+        pause = 0.0
+        try:
+            while True:
+                try:
+                    result = await call(*args, **kwargs)
+                    break
+                except TooLarge:
+                    raise
+                except Unavailable as error:
+                    self._outage.away(error)
+                self._waiting += not pause
+                await asyncio.sleep(pause := min(2 * pause or _SHORTEST_PAUSE, _LONGEST_PAUSE))
+        finally:
+            self._waiting -= bool(pause)
+        if not self._waiting:
+            self._outage.back()
+        return result
 
 
 class _RetryingStore:
@@ -45,6 +58,9 @@ class _RetryingStore:
     def __init__(self, store: Store, retry: Retrying) -> None:
         self._store = store
         self._retry = retry
+
+    def for_another_thread(self) -> Store | None:
+        return self._store.for_another_thread()
 
     def __getattr__(self, name: str) -> Callable[..., Awaitable[Any]]:
         return lambda *args, **kwargs: self._retry(getattr(self._store, name), *args, **kwargs)

@@ -34,7 +34,7 @@ async def delete(connection: Connection, run: StoredRun) -> None:
 
 async def is_lost(connection: Connection, parent: StoredRun, child: ev.ChildScheduled, run_id: str) -> bool:
     """Whether the child has ended, has not told its parent, and never will."""
-    run = await connection.store.find(connection.app, child.id, run_id)
+    run = await connection.find(child.id, run_id)
     if run and run.outcome is None:
         return False
     # In this order, since the child's last task posts the news before it ends.

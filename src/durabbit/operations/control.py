@@ -14,7 +14,7 @@ from durabbit.errors import NotStalled, RunClosed, RunFull
 from durabbit.history import events as ev
 from durabbit.history import limits
 from durabbit.operations import reads
-from durabbit.ports.store import NewTask, Post, StoredRun
+from durabbit.ports.store import CancelRequest, NewTask, Post, StoredRun, Termination
 from durabbit.runtime import arguments
 from durabbit.telemetry import metrics, names, spans
 
@@ -126,8 +126,8 @@ async def cancel(
     event = ev.CancelRequested(at=connection.now(), reason=reason, trace=spans.carrier_of(span))
 
     async def request_and_tell() -> None:
-        body, due = ev.encode(event), connection.after_grace()
-        if changed := await connection.store.request_cancel(run.run_id, body, due):
+        request = CancelRequest(run.run_id, ev.encode(event), connection.after_grace())
+        if changed := await connection.request_cancel(request):
             connection.notifier.tell_cancelled(changed, None, reason, event.trace, event.at)
             connection.notifier.wake(run.run_id, run.route, event.trace, run.worker)
 
@@ -167,7 +167,7 @@ async def close(
     outcome = ev.encode(event)
 
     async def close_and_tell() -> None:
-        if changed := await connection.store.terminate(run.run_id, event.status, outcome, task):
+        if changed := await connection.terminate(Termination(run.run_id, event.status, outcome, task)):
             connection.notifier.tell_cancelled(changed, None, reason, trace, event.at)
             own = {names.APP: connection.app, names.WORKFLOW: run.workflow}
             metrics.runs.add(1, own | {names.OUTCOME: str(event.status)})

@@ -10,7 +10,7 @@ _REMEDY = "Restore the run's rows from a backup, or terminate it and start anoth
 
 async def locate(connection: Connection, id: str, run_id: str | None) -> StoredRun:
     """The run with this run id, or else the latest with this id."""
-    run = await connection.store.find(connection.app, id, run_id)
+    run = await connection.find(id, run_id)
     if run is None:
         which = f" and the run id {run_id!r}" if run_id else ""
         raise NotFound(f"app {connection.app!r} has no run with the id {id!r}{which}")

@@ -130,7 +130,7 @@ def _spelled(to: int | str | None) -> int | str | None:
 
 
 async def _earlier_reset(connection: Connection, run: StoredRun, to: int | str | None) -> Reset:
-    new = await connection.store.find(connection.app, run.id, run.superseded_by)
+    new = await connection.find(run.id, run.superseded_by)
     if new and await _was_reset_to(connection, new, to):
         return Reset(new.run_id, created=False)
     raise AlreadyStarted(

@@ -98,7 +98,7 @@ async def _clear_the_way(connection: Connection, id: str, state: State) -> None:
     if firings := rules.in_the_way(state):
         stop = control.cancel if state.spec.overlap is Overlap.CANCEL_PREVIOUS else control.terminate
         for firing in firings:
-            if run := await connection.store.find(connection.app, firing.id or "", firing.run_id):
+            if run := await connection.find(firing.id or "", firing.run_id):
                 await stop(connection, run, f"replaced by the next firing of schedule {id!r}", None)
         await refresh(connection, state)
 
@@ -108,7 +108,7 @@ async def _new_run(
 ) -> tuple[NewRun, Span]:
     spec, stamp = state.spec, firing.scheduled_at.isoformat().replace("+00:00", "Z")
     firing.id, firing.run_id = f"{id}-{stamp}", starts.new_run_id(now)
-    if firing.cause in ("trigger", "backfill") or await connection.store.find(connection.app, firing.id):
+    if firing.cause in ("trigger", "backfill") or await connection.find(firing.id):
         firing.id += f"-{firing.cause}-{secrets.token_hex(4)}"
     attributes = {names.ID: firing.id, names.SCHEDULE: id, names.WORKFLOW: spec.workflow}
     span = spans.begin(f"fire {id}", None, attributes, kind=SpanKind.PRODUCER, link=state.last_trace)

@@ -111,10 +111,10 @@ def _span_of(started: ev.RunStarted, parent: ev.Carrier | None) -> Span:
 async def _give_way(connection: Connection, request: StartRequest) -> int | None:
     """Deal with the run that has the id. Returns the generation to try next, if one is to start."""
     started, launch = request.started, request.launch
-    if started.parent and await connection.store.find(connection.app, started.id, started.run_id):
+    if started.parent and await connection.find(started.id, started.run_id):
         return None
     choice, request.choice = request.choice, None
-    taken = await connection.store.find(connection.app, started.id, choice.run_id if choice else None)
+    taken = await connection.find(started.id, choice.run_id if choice else None)
     if taken is None:  # It has just been deleted.
         return 1
     if choice is None:

@@ -121,7 +121,7 @@ async def _starts_own_child_again(connection: Connection, child: StoredRun, call
     """For a child from before its parent's retry or reset. None leaves it to the rules for any run."""
     if not ((maker := await _maker_of(connection, child, caller)) and maker.id == caller.id):
         return None
-    parent = await connection.store.find(connection.app, caller.id, caller.run_id)
+    parent = await connection.find(caller.id, caller.run_id)
     if not (parent and (attempt := await _opening(connection, parent, parent.base))):
         return None
     if maker.run_id == caller.run_id:

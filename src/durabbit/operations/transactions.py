@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Awaitable, Coroutine, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
 from datetime import datetime
 from typing import Any, TypeAlias, TypeVar
 
@@ -12,11 +12,13 @@ from durabbit.connection.messages import Queued
 from durabbit.connection.notifier import Notifier
 from durabbit.connection.outbox import Outbox
 from durabbit.errors import ConfigurationError, Unavailable
-from durabbit.history.events import Carrier, RunStarted
-from durabbit.ports.store import Changed, NewRun, Post, StoredRun
+from durabbit.history.events import Carrier
+from durabbit.ports.background import Background
+from durabbit.ports.store import Changed
 from durabbit.ports.transactions import SharesTransactions
 
 T = TypeVar("T")
+R = TypeVar("R")
 Held: TypeAlias = list[tuple[Queued, Carrier | None, str | None]]
 
 _SHORTEST_PAUSE = 0.002
@@ -42,13 +44,15 @@ class _HeldNotifier(Notifier):
 
 
 class _Enlisted(Connection):
-    """A connection that writes in its caller's task, since no statement may outlive the lending call."""
+    """A connection that works in its caller's task, since no statement may outlive the lending call."""
 
-    async def start(self, new: NewRun, started: RunStarted) -> bool:
-        return (await self._start_all([(new, started)]))[0]
+    def _batched(
+        self, perform: Callable[[list[T]], Awaitable[Sequence[R]]], background: Background, **options: Any
+    ) -> Callable[[T], Awaitable[R]]:
+        async def alone(item: T) -> R:
+            return (await perform([item]))[0]
 
-    async def post(self, post: Post, run: StoredRun, trace: Carrier | None) -> str:
-        return (await self._post_all([(post, run, trace)]))[0]
+        return alone
 
     def shield(self, write: Coroutine[Any, Any, T]) -> Awaitable[T]:
         return write

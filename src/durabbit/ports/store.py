@@ -16,6 +16,8 @@ from typing import Protocol
 
 from msgspec import Struct
 
+from durabbit.errors import Unavailable
+
 shares_commit: ContextVar[bool] = ContextVar("shares_commit", default=False)
 """True in a call on behalf of many runs, which may raise `Contended` in place of a long wait for a lock."""
 
@@ -25,6 +27,13 @@ FOR_GOOD = math.inf
 
 class Contended(Exception):
     """Raised when someone else's transaction holds a row. Nothing has been changed."""
+
+
+class TooLarge(Unavailable):
+    """Raised for a call that the server cannot finish because of its size. Nothing has been changed.
+
+    To repeat it as it is would not help.
+    """
 
 
 class StoredRun(Struct):
@@ -61,6 +70,8 @@ class StoredRun(Struct):
     """Counts the requests to pause, resume and cancel it, so that a late one cannot undo a later one."""
     worker: str | None = None
     """The `worker` of its latest step, for as long as that worker is registered."""
+    losses: int = 0
+    """How often it was claimed from a holder whose lease had ended, since the last step without `waits`."""
 
 
 class Post(Struct):
@@ -107,6 +118,10 @@ class Loaded(Struct):
     events: list[bytes]
     inbox: list[bytes]
     now: float
+    size: int
+    """The bytes of the events and the inbox that were asked for."""
+    whole: bool
+    """False if they were too many, and both lists are empty."""
 
 
 class NewTask(Struct, kw_only=True):
@@ -127,6 +142,25 @@ class NewTask(Struct, kw_only=True):
     """When it moves to its run's route if nobody holds it."""
     limiter: str | None = None
     """The name under which it is counted while it is held."""
+    place: float | None = None
+    """Its position in its route's backlog until it is requeued. Without one, `due` stands for it."""
+
+
+class CancelRequest(Struct):
+    """The event that asks a run to cancel, and when a sweeper should take the run."""
+
+    run_id: str
+    event: bytes
+    due: float
+
+
+class Termination(Struct):
+    """The outcome of a run that is closed without its code, and the task that tells its relatives."""
+
+    run_id: str
+    status: str
+    event: bytes
+    close_task: NewTask
 
 
 class Task(Struct):
@@ -220,6 +254,17 @@ class Step(Struct, kw_only=True):
     """The address of the worker that keeps the run in memory after this step."""
 
     @property
+    def size(self) -> int:
+        """The bytes of the bodies that it writes."""
+        size = sum(map(len, self.events))
+        for task in self.new_tasks:
+            size += len(task.body)
+        if self.outcome or self.put_back or self.replies:
+            size += len(self.outcome or b"") + sum(map(len, self.put_back))
+            size += sum(len(reply) for _, reply in self.replies)
+        return size
+
+    @property
     def taken_after(self) -> int:
         return self.taken + self.takes - len(self.put_back)
 
@@ -287,6 +332,8 @@ class Backlog(Struct):
     version: int
     next_start: float | None
     now: float
+    place: float | None
+    """That of the head."""
 
 
 class ClaimRequest(Struct):
@@ -345,6 +392,12 @@ class Store(Protocol):
     async def close(self) -> None:
         """Disconnect. It may be called twice, and when `open` has failed or was never called."""
 
+    def for_another_thread(self) -> "Store | None":
+        """An unopened store on this database, with one connection, for another thread's event loop.
+
+        None for a test's store whose time is virtual, where no other thread may work.
+        """
+
     async def now(self) -> float:
         """The time by the store's clock."""
 
@@ -359,8 +412,8 @@ class Store(Protocol):
         The same commit links it and `source` to each other.
         """
 
-    async def find(self, app: str, id: str, run_id: str | None = None) -> StoredRun | None:
-        """The run of the latest generation, or the one with `run_id`."""
+    async def find(self, app: str, wanted: Sequence[tuple[str, str | None]]) -> list[StoredRun | None]:
+        """For each id and run id that run, or with no run id the latest generation. Ids may repeat."""
 
     async def runs(
         self,
@@ -374,14 +427,19 @@ class Store(Protocol):
     ) -> list[StoredRun]:
         """Matching runs with a `run_id` below `before`, highest first."""
 
-    async def load(self, wanted: Sequence[tuple[str, int]]) -> list[Loaded | None]:
+    async def load(
+        self, wanted: Sequence[tuple[str, int]], max_bytes: float = math.inf
+    ) -> list[Loaded | None]:
         """For each run id and position, the events from there or from `base`, whichever is later.
 
-        Position -1 asks for all that are stored. Run ids may repeat.
+        Position -1 asks for all that are stored. Run ids may repeat. `max_bytes` is for each run.
         """
 
-    async def events(self, run_id: str, start: int, limit: int) -> list[bytes]:
-        """The events at the `limit` positions from `start` on, less those that `prune` has deleted."""
+    async def events(self, run_id: str, start: int, limit: int, max_bytes: float = math.inf) -> list[bytes]:
+        """The events at the `limit` positions from `start` on, less those that `prune` has deleted.
+
+        Here and in a claim, as many are taken as fit in `max_bytes`, and at least one.
+        """
 
     async def tasks(self, run_id: str) -> list[Task]:
         """The tasks of a run."""
@@ -399,22 +457,25 @@ class Store(Protocol):
     async def keys(self, run_id: str) -> dict[str, bytes | None]:
         """The keys of the run's posts, each with its reply."""
 
-    async def request_cancel(self, run_id: str, event: bytes, due: float) -> Changed | None:
-        """Post the event, keep it as the run's `cancel`, and end a pause.
+    async def request_cancel(self, requests: Sequence[CancelRequest]) -> list[Changed | None]:
+        """Post each event, keep it as its run's `cancel`, and end a pause.
 
-        It counts in `control_requests`, and reports the tasks that have `cancel_with_run`. Returns None, and
-        changes nothing, if the run is closed or has a `cancel`.
+        It counts in `control_requests`, and reports the tasks that have `cancel_with_run`. Says None, and
+        changes nothing, for a run that is closed or has a `cancel`.
         """
 
     async def set_paused(self, run_id: str, paused: bool, event: bytes, control_requests: int) -> bool | None:
         """Pause or resume the run and post the event, unless it is so already. Say whether it changed.
 
         Either way the request counts in `control_requests`. Returns None, and changes nothing, if the run is
-        closed or its count is not the one given.
+        closed or its count is not the one given. The waiting tasks of a paused run must not slow any call.
         """
 
-    async def terminate(self, run_id: str, status: str, event: bytes, close_task: NewTask) -> Changed | None:
-        """Post the event, close the run with it as the outcome, and add the close task. None if closed."""
+    async def terminate(self, terminations: Sequence[Termination]) -> list[Changed | None]:
+        """Post each event, close its run with it as the outcome, and add the close task. None if closed."""
+
+    async def locked(self, run_ids: Sequence[str]) -> dict[str, str]:
+        """Of these runs, those that an open transaction has locked, each with its id. It never waits."""
 
     async def watch(self, run_ids: Sequence[str], address: str) -> None:
         """Add to the watchers of each run that is open. Only the last hundred need be kept."""
@@ -439,8 +500,13 @@ class Store(Protocol):
     async def commit(self, steps: Sequence[Step]) -> list[Changed | None]:
         """Apply each step and report what it changed, or None for one that is refused."""
 
-    async def due_runs(self, routes: Sequence[str], horizon: float, limit: int) -> list[Due]:
-        """The runs that are due by `horizon` and not paused, earliest first."""
+    async def due_runs(
+        self, routes: Sequence[str], horizon: float, limit: int, without: Sequence[str] = ()
+    ) -> list[Due]:
+        """The runs that are due by `horizon`, not paused and not in `without`, earliest first.
+
+        Here and in `due_tasks`, the routes share the `limit` evenly, and each gives its earliest rows.
+        """
 
     async def revive(self, routes: Sequence[str]) -> None:
         """Make stalled runs due now."""
@@ -448,24 +514,43 @@ class Store(Protocol):
     # Tasks
 
     async def claim_tasks(
-        self, task_ids: Sequence[str], routes: Sequence[str], holder: str, lease: float
+        self,
+        task_ids: Sequence[str],
+        routes: Sequence[str],
+        holder: str,
+        lease: float,
+        *,
+        number: int = 0,
+        max_bytes: float = math.inf,
     ) -> list[Task]:
         """Hold each task on these routes that is due or was never claimed, unless its run is paused.
 
         Here and in `renew`, a task with `cancel_with_run` counts as cancelled once its run has a `cancel`.
+        `number` is the holder's name for this claim, by which it can `reclaim` the tasks.
         """
+
+    async def reclaim(self, routes: Sequence[str], holder: str, number: int, lease: float) -> list[Task]:
+        """Extend the leases that the holder still has from this claim, and give the claim's answer again."""
 
     async def backlogs(self, limiters: Mapping[str, str | None]) -> list[Backlog]:
         """Of these routes, each with its limiter or None, those that have a head or a lost task."""
 
-    async def claim_backlog(self, request: ClaimRequest, holder: str, lease: float) -> list[Task]:
-        """Claim up to `count` tasks that nobody holds, earliest first, and up to `lost` lost ones.
+    async def claim_backlog(
+        self,
+        request: ClaimRequest,
+        holder: str,
+        lease: float,
+        *,
+        number: int = 0,
+        max_bytes: float = math.inf,
+    ) -> list[Task]:
+        """Claim up to `lost` lost tasks, and up to `count` that nobody holds, in the order of their places.
 
         With a limiter, nothing happens unless that has this version, which then goes up.
         """
 
     async def count_tasks(self, app: str) -> list[TaskCounts]:
-        """Count the tasks on each of the app's routes that has any."""
+        """Count the tasks on each of the app's routes that has any, but not those that a pause holds back."""
 
     async def renew(self, leases: Sequence[Lease], lease: float) -> list[Renewal]:
         """Extend the leases that are still the latest, store their heartbeats, and report just those.

@@ -78,10 +78,10 @@ async def test_a_slow_statement_is_not_taken_for_a_silent_connection(store, prox
     other = await asyncpg.connect(store_url)
     async with other.transaction():
         await other.execute("LOCK durabbit.runs")
-        call, before = asyncio.create_task(store.find("shop", "a")), proxy.attempts
+        call, before = asyncio.create_task(store.find("shop", [("a", None)])), proxy.attempts
         await eventually(lambda: proxy.attempts > before + 2 or call.done())  # Each look is a connection.
     await other.close()
-    assert await call is None
+    assert await call == [None]
 
 
 async def test_the_server_ends_a_transaction_whose_process_has_frozen(store, store_url, monkeypatch):

@@ -37,12 +37,12 @@ class Tables(MemoryStore):
     async def open(self):
         return "simulated"
 
-    def _due(self, statement, routes, horizon, limit):
+    def _due(self, statement, routes, **values):
         """Most routes are empty, and asking about each of them would be most of a sweep's cost."""
         table = statement.removeprefix("due_")
         used = self._database._connection.execute(f"SELECT route FROM durabbit_{table} WHERE due IS NOT NULL")
         used = {route for (route,) in used}
-        return super()._due(statement, [route for route in routes if route in used], horizon, limit)
+        return super()._due(statement, [route for route in routes if route in used], **values)
 
     def perform(self, name, args, kwargs):
         try:
@@ -74,6 +74,9 @@ class Connection:
 
     async def close(self):
         pass
+
+    def for_another_thread(self):
+        return None
 
     def __getattr__(self, name):
         async def call(*args, **kwargs):

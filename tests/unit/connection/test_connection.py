@@ -82,7 +82,7 @@ async def test_a_subscriber_that_fails_does_not_fail_the_write(connection, caplo
     connection.notifier.subscribe(lambda hint: 1 / 0, RunHeld)
     connection.notifier.serve([ROUTE], lease=10)
     await start(connection)
-    assert await connection.store.find("shop", "id")
+    assert await connection.find("id")
     assert "ZeroDivisionError" in caplog.text
 
 

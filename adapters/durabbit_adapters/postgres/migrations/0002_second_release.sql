@@ -17,3 +17,29 @@ ALTER TABLE durabbit.runs ADD COLUMN sealed float8 NOT NULL DEFAULT 0, ADD COLUM
 
 -- The worker that has the run in memory. It is only a hint, which the first release leaves as it is.
 ALTER TABLE durabbit.runs ADD COLUMN worker text;
+
+ALTER TABLE durabbit.runs ADD COLUMN losses int NOT NULL DEFAULT 0;
+
+-- The holder's number for the latest claim, and whether that took the task from another holder.
+ALTER TABLE durabbit.tasks ADD COLUMN claim bigint, ADD COLUMN taken_over bool NOT NULL DEFAULT false;
+ALTER TABLE durabbit.tasks ADD COLUMN place float8;
+CREATE INDEX tasks_waiting ON durabbit.tasks (route, coalesce(place, due)) WHERE holder IS NULL;
+
+-- The waiting tasks of a paused run are parked: they are off their route, and expire in the far future, so that
+-- no statement reads past them. A float is scaled exactly by a power of two. A trigger does this, since a
+-- process of the first release may be the one that ends the pause.
+CREATE FUNCTION durabbit.park_tasks() RETURNS trigger LANGUAGE plpgsql AS $$
+BEGIN
+    IF NEW.status = 'paused' THEN
+        UPDATE durabbit.tasks SET route = 'paused ' || route, expires = expires * 1024
+        WHERE run_id = NEW.run_id AND (holder IS NULL) IS TRUE;
+    ELSE
+        UPDATE durabbit.tasks SET route = substr(route, 8), expires = expires / 1024
+        WHERE run_id = NEW.run_id AND substr(route, 1, 7) = 'paused ';
+    END IF;
+    RETURN NULL;
+END $$;
+CREATE TRIGGER park_tasks AFTER UPDATE OF status ON durabbit.runs FOR EACH ROW
+WHEN ((OLD.status = 'paused') <> (NEW.status = 'paused')) EXECUTE FUNCTION durabbit.park_tasks();
+UPDATE durabbit.tasks SET route = 'paused ' || route, expires = expires * 1024
+WHERE holder IS NULL AND run_id IN (SELECT run_id FROM durabbit.runs WHERE status = 'paused');

@@ -19,3 +19,25 @@ ALTER TABLE durabbit_runs ADD COLUMN steered INTEGER NOT NULL DEFAULT 0;
 
 -- The worker that has the run in memory. It is only a hint, which the first release leaves as it is.
 ALTER TABLE durabbit_runs ADD COLUMN worker TEXT;
+
+ALTER TABLE durabbit_runs ADD COLUMN losses INTEGER NOT NULL DEFAULT 0;
+
+-- The holder's number for the latest claim, and whether that took the task from another holder.
+ALTER TABLE durabbit_tasks ADD COLUMN claim INTEGER;
+ALTER TABLE durabbit_tasks ADD COLUMN taken_over INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE durabbit_tasks ADD COLUMN place REAL;
+CREATE INDEX durabbit_tasks_waiting ON durabbit_tasks (route, coalesce(place, due)) WHERE holder IS NULL;
+
+-- The waiting tasks of a paused run are parked: they are off their route, and expire in the far future, so that
+-- no statement reads past them. A float is scaled exactly by a power of two. A trigger does this, since a
+-- process of the first release may be the one that ends the pause.
+CREATE TRIGGER durabbit_park_tasks AFTER UPDATE OF status ON durabbit_runs
+WHEN OLD.status <> 'paused' AND NEW.status = 'paused' BEGIN
+    UPDATE durabbit_tasks SET route = 'paused ' || route, expires = expires * 1024
+    WHERE run_id = NEW.run_id AND +holder IS NULL; END;
+CREATE TRIGGER durabbit_unpark_tasks AFTER UPDATE OF status ON durabbit_runs
+WHEN OLD.status = 'paused' AND NEW.status <> 'paused' BEGIN
+    UPDATE durabbit_tasks SET route = substr(route, 8), expires = expires / 1024
+    WHERE run_id = NEW.run_id AND substr(route, 1, 7) = 'paused '; END;
+UPDATE durabbit_tasks SET route = 'paused ' || route, expires = expires * 1024
+WHERE holder IS NULL AND run_id IN (SELECT run_id FROM durabbit_runs WHERE status = 'paused');

@@ -8,6 +8,7 @@ from durabbit.testing.contracts.rows import (
     ELSEWHERE,
     FUTURE,
     HOUR,
+    PAST,
     WORK,
     advance,
     is_now,
@@ -41,6 +42,14 @@ class BacklogCases:
         assert await _claimed(store, ClaimRequest(WORK, 2)) == {"c", "a"}
         assert await _claimed(store, ClaimRequest(WORK, 2)) == {"b"}
         assert await store.backlogs({WORK: None}) == await store.backlogs({}) == []
+
+    async def test_a_place_stands_in_for_due_until_the_task_is_requeued(self, store: Store) -> None:
+        await start_with(store, new_task("plain", due=PAST + 1), new_task("placed", place=PAST))
+        assert [backlog.place for backlog in await store.backlogs({WORK: None})] == [PAST]
+        assert await _claimed(store, ClaimRequest(WORK, 1)) == {"placed"}
+        await store.settle([Settlement("r", Lease("placed", 1), requeue=Requeue(WORK, PAST + 2, None))])
+        assert [backlog.place for backlog in await store.backlogs({WORK: None})] == [PAST + 1]
+        assert await _claimed(store, ClaimRequest(WORK, 1)) == {"plain"}
 
     async def test_a_backlog_passes_over_a_backoff_and_a_paused_run(self, store: Store) -> None:
         await start_with(store, new_task("backing off"))

@@ -13,6 +13,7 @@ from durabbit.testing.contracts.rows import (
     new_run,
     new_task,
     post,
+    request_cancel,
     run_of,
     set_paused,
     start,
@@ -119,14 +120,14 @@ class InboxCases:
 
     async def test_the_first_cancel_is_posted_and_kept(self, store: Store) -> None:
         await start(store, "r", capacity=0)
-        assert await store.request_cancel("r", b"first", PAST + 1) == Changed(more=True)
-        assert await store.request_cancel("r", b"second", PAST) is None
+        assert await request_cancel(store, "r", b"first", PAST + 1) == Changed(more=True)
+        assert await request_cancel(store, "r", b"second", PAST) is None
         assert (await run_of(store, "r")).cancel == b"first"
         assert (await inbox(store, "r"), await due_of(store, "r")) == ([b"first"], PAST + 1)
 
     async def test_a_cancel_leaves_the_lease_of_a_held_run(self, store: Store) -> None:
         await start(store, "r", holder="ada")
-        await store.request_cancel("r", b"cancel", PAST)
+        await request_cancel(store, "r")
         assert await due_of(store, "r") == FUTURE
 
     async def test_a_cancel_reports_the_exposed_tasks(self, store: Store) -> None:
@@ -135,13 +136,13 @@ class InboxCases:
             new_task("queued", cancel_with_run=True),
         ]
         await start_with(store, *with_run, new_task("shielded", holder="ada"))
-        changed = await store.request_cancel("r", b"cancel", PAST)
+        changed = await request_cancel(store, "r")
         assert changed and sorted(changed.cancelled) == [("held", "ada"), ("queued", None)]
 
     async def test_a_cancel_ends_a_pause(self, store: Store) -> None:
         await start(store, "r")
         await set_paused(store, "r", True, b"paused")
-        await store.request_cancel("r", b"cancel", PAST)
+        await request_cancel(store, "r")
         assert ((await run_of(store, "r")).status, await due_of(store, "r")) == ("running", PAST)
 
     async def test_pausing_and_resuming_each_post_once(self, store: Store) -> None:
@@ -156,7 +157,7 @@ class InboxCases:
     async def test_a_pause_is_refused_after_any_later_request(self, store: Store) -> None:
         await start(store, "resumed", "cancelled")
         assert await set_paused(store, "resumed", False) is False
-        await store.request_cancel("cancelled", b"cancel", PAST)
+        await request_cancel(store, "cancelled")
         for run_id in ("resumed", "cancelled"):
             assert await store.set_paused(run_id, True, b"late", 0) is None
             assert (await run_of(store, run_id)).status == "running"
@@ -184,7 +185,7 @@ class InboxCases:
         await finish(store, "closed")
         before = await run_of(store, "closed")
         for run_id in ("closed", "absent"):
-            assert await store.request_cancel(run_id, b"cancel", PAST) is None
+            assert await request_cancel(store, run_id) is None
             assert await store.set_paused(run_id, True, b"pause", 0) is None
             assert await terminate(store, run_id) is None
             assert await store.tasks(run_id) == []

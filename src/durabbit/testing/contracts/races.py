@@ -19,6 +19,7 @@ from durabbit.testing.contracts.rows import (
     new_run,
     new_task,
     post,
+    request_cancel,
     run_of,
     start,
     start_with,
@@ -91,7 +92,7 @@ class RaceCases:
         await start_with(store, new_task("a", holder="ada"))
         settlement = Settlement("r", Lease("a", 1), b"result")
         settled = await asyncio.gather(*(rival.settle([settlement]) for rival in rivals))
-        cancelled = await asyncio.gather(*(rival.request_cancel("r", b"cancel", PAST) for rival in rivals))
+        cancelled = await asyncio.gather(*(request_cancel(rival, "r") for rival in rivals))
         terminated = await asyncio.gather(*(terminate(rival, "r") for rival in rivals))
         assert (settled.count([True]), sum(map(bool, cancelled)), sum(map(bool, terminated))) == (1, 1, 1)
         assert await inbox(store, "r") == [b"result", b"cancel", b"terminated"]

@@ -7,7 +7,19 @@ from typing import Any
 from msgspec.structs import replace
 
 from durabbit.ports.registry import store_for
-from durabbit.ports.store import Changed, Loaded, NewRun, NewTask, Post, Step, Store, StoredRun, Task
+from durabbit.ports.store import (
+    CancelRequest,
+    Changed,
+    Loaded,
+    NewRun,
+    NewTask,
+    Post,
+    Step,
+    Store,
+    StoredRun,
+    Task,
+    Termination,
+)
 
 APP = "shop"
 HOME = "shop/default/runs/order"
@@ -112,8 +124,29 @@ async def finish(store: Store, run_id: str, **changes: Any) -> Changed:
 
 async def terminate(store: Store, run_id: str) -> Changed | None:
     """Terminate a run, with a close task that is named after it."""
-    close_task = new_task(f"{run_id}-close", route=HOME, system=True)
-    return await store.terminate(run_id, "terminated", b"terminated", close_task)
+    [changed] = await store.terminate([termination(run_id)])
+    return changed
+
+
+def termination(run_id: str) -> Termination:
+    """What `terminate` asks of the store."""
+    return Termination(
+        run_id, "terminated", b"terminated", new_task(f"{run_id}-close", route=HOME, system=True)
+    )
+
+
+async def request_cancel(
+    store: Store, run_id: str, event: bytes = b"cancel", due: float = PAST
+) -> Changed | None:
+    """Ask one run to cancel."""
+    [changed] = await store.request_cancel([CancelRequest(run_id, event, due)])
+    return changed
+
+
+async def find(store: Store, app: str, id: str, run_id: str | None = None) -> StoredRun | None:
+    """Find one run."""
+    [found] = await store.find(app, [(id, run_id)])
+    return found
 
 
 async def set_paused(store: Store, run_id: str, paused: bool, event: bytes = b"pause") -> bool | None:

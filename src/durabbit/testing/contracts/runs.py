@@ -14,6 +14,7 @@ from durabbit.testing.contracts.rows import (
     WORK,
     advance,
     due_of,
+    find,
     finish,
     is_now,
     loaded,
@@ -57,7 +58,7 @@ class RunCases:
         assert (run.closed, run.cancel, run.outcome, run.stall) == (None, None, None, None)
         assert (got.events, got.inbox) == ([b"1", b"2"], [b"x", b"y"])
         assert await is_now(store, run.created) and await is_now(store, got.now)
-        assert await store.find(APP, id) == run
+        assert await find(store, APP, id) == run
         assert await due_of(store, "r") == FUTURE
         assert await post(store, "r", key="k") == "duplicate"
 
@@ -81,11 +82,11 @@ class RunCases:
         await start(store, "z", id="x")
         await start(store, "a", id="x", generation=2)
         await start(store, "m", id="x", app="other")
-        assert await store.find(APP, "x") == await run_of(store, "a")
-        assert await store.find(APP, "x", "z") == await run_of(store, "z")
-        assert await store.find("other", "x") == await run_of(store, "m")
+        assert await find(store, APP, "x") == await run_of(store, "a")
+        assert await find(store, APP, "x", "z") == await run_of(store, "z")
+        assert await find(store, "other", "x") == await run_of(store, "m")
         for id, run_id in [("X", None), ("y", "z"), ("x", "m"), ("x", "absent")]:
-            assert await store.find(APP, id, run_id) is None
+            assert await find(store, APP, id, run_id) is None
 
     async def test_runs_are_listed_highest_first_in_pages(self, store: Store) -> None:
         await start(store, "b", "d", "a", "c")

@@ -23,6 +23,7 @@ from durabbit.testing.contracts.rows import (
     new_run,
     new_task,
     post,
+    request_cancel,
     run_of,
     set_paused,
     start,
@@ -90,7 +91,7 @@ class StepCases:
 
     async def test_a_step_that_missed_the_cancel_is_refused(self, store: Store) -> None:
         await start(store, "r")
-        await store.request_cancel("r", b"cancel", PAST)
+        await request_cancel(store, "r")
         assert await try_step(store, "r", saw_cancel=False) is None
         assert await try_step(store, "r", saw_cancel=True)
 
@@ -213,7 +214,7 @@ class StepCases:
     async def test_bodies_are_opaque(self, store: Store, body: bytes) -> None:
         await start(store, "r", events=[body], inbox=[(body, "")])
         await post(store, "r", body)
-        await store.request_cancel("r", body, PAST)
+        await request_cancel(store, "r", body, PAST)
         tasks = [new_task("a", body=body), new_task("b")]
         await advance(store, "r", events=[body], new_tasks=tasks, replies=[("k", body)])
         task = (await claim(store, "a"))["a"]

@@ -11,6 +11,7 @@ from durabbit.errors import ConfigurationError, Unavailable
 from durabbit.ports.registry import store_for
 from durabbit.ports.store import Peer, Published, Store
 from durabbit.testing.contracts.backlogs import BacklogCases
+from durabbit.testing.contracts.bounds import BoundCases
 from durabbit.testing.contracts.inbox import InboxCases
 from durabbit.testing.contracts.races import RaceCases
 from durabbit.testing.contracts.rows import APP, HOUR, NEVER, WORK, loaded, opened, start
@@ -23,7 +24,9 @@ _RIVALS = 4
 
 
 @pytest.mark.asyncio
-class StoreContract(RunCases, InboxCases, StepCases, TaskCases, BacklogCases, ScheduleCases, RaceCases):
+class StoreContract(
+    RunCases, InboxCases, StepCases, TaskCases, BacklogCases, BoundCases, ScheduleCases, RaceCases
+):
     """The tests that every store must pass.
 
     Subclass it with a fixture `store_url`, which names a store that holds no run, task or worker.
@@ -59,7 +62,15 @@ class StoreContract(RunCases, InboxCases, StepCases, TaskCases, BacklogCases, Sc
         assert time.time() - HOUR < await store.now() <= await store.now() < time.time() + HOUR
 
     async def test_an_empty_sequence_is_no_error(self, store: Store) -> None:
-        for call in (store.start, store.load, store.post, store.commit, store.settle):
+        for call in (
+            store.start,
+            store.load,
+            store.post,
+            store.commit,
+            store.settle,
+            store.request_cancel,
+            store.terminate,
+        ):
             assert await call([]) == []
         assert await store.renew([], HOUR) == []
         assert await store.claim_tasks([], [WORK], "ada", HOUR) == []

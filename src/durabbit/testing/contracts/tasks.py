@@ -17,6 +17,7 @@ from durabbit.testing.contracts.rows import (
     inbox,
     is_now,
     new_task,
+    request_cancel,
     set_paused,
     start_with,
     tasks_of,
@@ -61,7 +62,7 @@ class TaskCases:
             store, *(new_task(id, cancel_with_run=id != "shielded") for id in ("a", "b", "shielded"))
         )
         assert not (await claim(store, "a"))["a"].cancelled
-        await store.request_cancel("r", b"cancel", PAST)
+        await request_cancel(store, "r")
         claimed = await claim(store, "b", "shielded")
         assert {id: (task.cancelled, task.run_cancel) for id, task in claimed.items()} == {
             "b": (True, b"cancel"),
