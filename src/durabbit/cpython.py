@@ -14,6 +14,7 @@ import gc
 import inspect
 import platform
 import random
+import subprocess
 import sys
 from asyncio import mixins
 from asyncio.tasks import _enter_task, _leave_task
@@ -21,7 +22,7 @@ from collections import Counter, deque
 from collections.abc import AsyncGenerator, Callable, Coroutine
 from contextlib import suppress
 from functools import cache, lru_cache
-from types import BuiltinFunctionType, CodeType, FrameType
+from types import BuiltinFunctionType, CodeType, FrameType, TracebackType
 from typing import Any
 
 from durabbit.errors import ConfigurationError
@@ -45,6 +46,17 @@ def raise_in_thread(thread: int, kind: type[BaseException]) -> None:
 def run_exit_functions() -> None:
     """Call what `atexit` has registered."""
     atexit._run_exitfuncs()
+
+
+def interpreter_flags() -> list[str]:
+    """The flags that start another interpreter as this one was started."""
+    flags: list[str] = vars(subprocess)["_args_from_interpreter_flags"]()
+    return flags
+
+
+def is_at_raise(entry: TracebackType) -> bool:
+    """Whether this entry of a traceback is at a `raise` statement."""
+    return entry.tb_frame.f_code.co_code[entry.tb_lasti] == dis.opmap["RAISE_VARARGS"]
 
 
 def shared_random() -> random.Random:

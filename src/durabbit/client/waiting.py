@@ -73,15 +73,17 @@ class ClientWaits:
         self.answers: Waiters[Answer] = Waiters()
         self.watch: Batcher[str, None] = Batcher(connection.background, self._watch, locks=connection.locks)
         self._connection = connection
-        connection.notifier.subscribe(self._on_news, Closed, Answer)
-        connection.background.spawn(self._poll())
+        connection.notifier.subscribe(self.take_news, Closed, Answer)
+        connection.background.keep_running(self._poll)
+        connection.background.on_cancel(self._fail_all)
 
     async def _watch(self, run_ids: list[str]) -> list[None]:
         await self._connection.store.watch(run_ids, self._connection.address)
         await self._look(self._connection.store, run_ids)
         return [None] * len(run_ids)
 
-    def _on_news(self, news: Closed | Answer) -> None:
+    def take_news(self, news: Closed | Answer) -> None:
+        """Pass a hint to the calls that wait for it."""
         if isinstance(news, Answer):
             self.answers.resolve(news.request_id, news)
         elif news.outcome != NULL:
@@ -96,12 +98,12 @@ class ClientWaits:
                 self.outcomes.resolve(run_id, found.get(run_id))
 
     async def _poll(self) -> None:
-        try:
-            while True:
-                await asyncio.sleep(POLL_SECONDS)
-                if waited := [run_id for run_id in self.outcomes.futures if run_id not in self.starting]:
-                    await self._look(self._connection.retrying.store, waited)
-        finally:
-            closed = Unavailable("the client was closed while this call waited")
-            self.outcomes.fail_all(closed)
-            self.answers.fail_all(closed)
+        while True:
+            await asyncio.sleep(POLL_SECONDS)
+            if waited := [run_id for run_id in self.outcomes.futures if run_id not in self.starting]:
+                await self._look(self._connection.retrying.store, waited)
+
+    def _fail_all(self) -> None:
+        closed = Unavailable("the client was closed while this call waited")
+        self.outcomes.fail_all(closed)
+        self.answers.fail_all(closed)

@@ -2,11 +2,13 @@
 
 import asyncio
 import contextlib
+import math
 from collections.abc import Awaitable, Callable, Coroutine
 from contextvars import Context
 from typing import Any, TypeVar
 
 from durabbit.errors import Unavailable
+from durabbit.ports.interrupts import is_from_signal
 from durabbit.ports.logs import log
 
 T = TypeVar("T")
@@ -20,6 +22,10 @@ class Background:
     def __init__(self) -> None:
         self._tasks: set[asyncio.Task[Any]] = set()
         self._for_callers: set[object] = set()
+        self._duties: set[asyncio.Task[Any]] = set()
+        self._restarts: dict[object, asyncio.TimerHandle] = {}
+        self._failed_at = -math.inf
+        self._on_cancel: list[Callable[[], None]] = []
 
     def __len__(self) -> int:
         return len(self._tasks)
@@ -61,17 +67,49 @@ class Background:
         return answer
 
     def keep_running(self, duty: Callable[[], Awaitable[None]]) -> None:
-        """Spawn a loop that nothing else would make up for, and start it again after an error."""
+        """Spawn a loop that nothing else would make up for. Only its return, or `cancel`, ends it.
 
-        async def supervise() -> None:
-            while True:
-                try:
-                    return await duty()
-                except Exception:
-                    log.exception("a background task failed, and is started again")
-                await asyncio.sleep(RESTART_SECONDS)
+        After an error of any kind, or a cancellation by someone else, it is started again.
+        """
+        loop = asyncio.get_running_loop()
 
-        self.spawn(supervise())
+        async def perform() -> BaseException | None:
+            try:
+                await duty()
+            except (SystemExit, KeyboardInterrupt) as error:  # Out of a task, these stop its whole loop.
+                if is_from_signal(error):
+                    raise
+                return error
+            return None
+
+        def start() -> None:
+            self._restarts.pop(duty, None)
+            self._duties.add(task := asyncio.Task(perform(), loop=loop, context=Context()))
+            self._tasks.add(task)
+            task.add_done_callback(ended)
+
+        def ended(task: asyncio.Task[BaseException | None]) -> None:
+            is_wanted = task in self._duties
+            self._tasks.discard(task)
+            self._duties.discard(task)
+            error = None if task.cancelled() else task.exception() or task.result()
+            if error:
+                log.error("a background task failed, and is started again", exc_info=error)
+            # A timer and not a task, since `asyncio.run` ends by cancelling every task and waiting for it.
+            if is_wanted and (error or task.cancelled()):
+                self._failed_at = loop.time()
+                self._restarts[duty] = loop.call_later(RESTART_SECONDS, start)
+
+        start()
+
+    @property
+    def is_failing(self) -> bool:
+        """Whether a loop of `keep_running` is down, or has only just been started again."""
+        return asyncio.get_running_loop().time() - self._failed_at < 2 * RESTART_SECONDS
+
+    def on_cancel(self, callback: Callable[[], None]) -> None:
+        """Have `cancel` call this first."""
+        self._on_cancel.append(callback)
 
     async def drain(self, timeout: float) -> None:
         """Wait until no task is left, for at most this long."""
@@ -82,7 +120,12 @@ class Background:
 
     async def cancel(self) -> None:
         """Cancel every task, again and again, until none is left."""
+        while self._on_cancel:
+            self._on_cancel.pop()()
+        while self._restarts:
+            self._restarts.popitem()[1].cancel()
         while self._tasks:
+            self._duties.clear()
             for task in self._tasks:
                 task.cancel()
             await asyncio.wait(self._tasks, timeout=1)

@@ -6,6 +6,7 @@ An attempt knows nothing of claims or the store. It is the one place that starts
 import asyncio
 import contextlib
 import inspect
+import threading
 from collections.abc import Callable
 from contextvars import Context
 from dataclasses import dataclass
@@ -55,6 +56,10 @@ class Attempt:
     stopped: Stop | None = None
     is_alive = False
     """Whether the function has been started and has not ended."""
+    in_process = False
+    """Whether the function runs in another process, which is killed if it does not stop."""
+    thread: threading.Thread | None = None
+    """The thread in which a plain function runs."""
     last_beat = 0.0
     _interrupted = False
     _task: asyncio.Task[Ended] | None = None
@@ -157,6 +162,7 @@ class Attempt:
 
     def _call_in_thread(self, function: Callable[[], Any], context: Context) -> bool:
         """Returns whether the thread may be reused: a call cut short may leave anything in its locals."""
+        self.thread = threading.current_thread()
         try:
             ended = Ended(context.run(function))
         except BaseException as error:
