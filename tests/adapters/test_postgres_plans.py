@@ -140,6 +140,9 @@ async def make_every_call(store, prefix, count):
     await store.expire_tasks(APP)
     await store.tasks(first)
     await store.events(first, 0, count)
+    await store.inbox(first, 0, count)
+    for reply in (b"mark", None):
+        await store.keep_reply(first, "mark", reply)
     await store.backlogs({WORK: "gate"})
     await store.claim_backlog(ClaimRequest(WORK, 0, prefix, lost=count), "ada", HOUR)
     await store.backlogs({BACKLOG: None})

@@ -108,6 +108,13 @@ SELECT body FROM (
 ) page
 WHERE total <= $4::float8 OR total = length(body) ORDER BY seq;
 
+-- name: inbox
+SELECT body FROM (
+    SELECT n, body, sum(length(body)) OVER (ORDER BY n) AS total
+    FROM durabbit.inbox WHERE run_id = $1 AND n > $2 AND n <= $2 + $3
+) page
+WHERE total <= $4::float8 OR total = length(body) ORDER BY n;
+
 -- name: due_by_post
 CASE WHEN r.holder IS NULL AND r.stall IS NULL THEN least(r.due, post.due) ELSE r.due END
 
@@ -152,6 +159,13 @@ WHERE (SELECT true FROM durabbit.keys k WHERE k.run_id = asked.run_id AND k.key 
 
 -- name: reply
 SELECT reply FROM durabbit.keys WHERE run_id = $1 AND key = $2;
+
+-- name: keep_reply
+INSERT INTO durabbit.keys (run_id, key, reply) SELECT run_id, $2, $3 FROM durabbit.runs WHERE run_id = $1
+ON CONFLICT (run_id, key) DO UPDATE SET reply = excluded.reply;
+
+-- name: forget_key
+DELETE FROM durabbit.keys WHERE run_id = $1 AND key = $2;
 
 -- name: keys
 SELECT key, reply FROM durabbit.keys WHERE run_id = $1;

@@ -134,6 +134,10 @@ class PostgresStore:
         with _too_large_if(limit > 1):
             return [row[0] for row in await self._fetch("events", run_id, start, limit, max_bytes)]
 
+    async def inbox(self, run_id: str, after: int, limit: int, max_bytes: float = math.inf) -> list[bytes]:
+        with _too_large_if(limit > 1):
+            return [row[0] for row in await self._fetch("inbox", run_id, after, limit, max_bytes)]
+
     async def tasks(self, run_id: str) -> list[Task]:
         return [sql.unparked(Task(*row)) for row in await self._fetch("tasks", run_id)]
 
@@ -150,6 +154,12 @@ class PostgresStore:
 
     async def reply(self, run_id: str, key: str) -> bytes | None:
         return next((row[0] for row in await self._fetch("reply", run_id, key)), None)
+
+    async def keep_reply(self, run_id: str, key: str, reply: bytes | None) -> None:
+        if reply is None:
+            await self._fetch("forget_key", run_id, key)
+        else:
+            await self._fetch("keep_reply", run_id, key, reply)
 
     async def keys(self, run_id: str) -> dict[str, bytes | None]:
         return dict(await self._fetch("keys", run_id))

@@ -51,7 +51,7 @@ class Reconnector(Generic[ConnectionT]):
     async def open(self) -> None:
         """Start connecting, and wait briefly for the first try. Raises only if trying again will not help."""
         self._first_try: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self._running.spawn(self._run())
+        self._running.keep_running(self._run)
         try:
             await asyncio.wait_for(self._first_try, _OPEN_SECONDS)
         except TimeoutError:

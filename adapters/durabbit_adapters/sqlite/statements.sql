@@ -55,10 +55,16 @@ SELECT coalesce(sum(size), 0) FROM (
 SELECT seq, length(body) FROM durabbit_events WHERE run_id = :run_id AND seq >= :seq AND seq < :stop ORDER BY seq;
 
 -- name: inbox
-SELECT body FROM durabbit_inbox WHERE run_id = :run_id ORDER BY n;
+SELECT body FROM durabbit_inbox WHERE run_id = :run_id AND n > :after AND n <= :last ORDER BY n;
+
+-- name: inbox_sizes
+SELECT n, length(body) FROM durabbit_inbox WHERE run_id = :run_id AND n > :after AND n <= :last ORDER BY n;
 
 -- name: reply
 SELECT reply FROM durabbit_keys WHERE run_id = :run_id AND key = :key;
+
+-- name: forget_key
+DELETE FROM durabbit_keys WHERE run_id = :run_id AND key = :key;
 
 -- name: keys
 SELECT key, reply FROM durabbit_keys WHERE run_id = :run_id;

@@ -149,7 +149,9 @@ class Tables(ABC):
         loaded = Loaded(run, [], [], self._database.now, size, size <= max_bytes)
         if loaded.whole:
             loaded.events = [row[0] for row in self._query("events", run_id=run_id, seq=first, stop=math.inf)]
-            loaded.inbox = [row[0] for row in self._query("inbox", run_id=run_id)]
+            loaded.inbox = [
+                row[0] for row in self._query("inbox", run_id=run_id, after=-math.inf, last=math.inf)
+            ]
         return loaded
 
     @reads
@@ -157,6 +159,12 @@ class Tables(ABC):
         sizes = self._query("event_sizes", run_id=run_id, seq=start, stop=start + limit)
         stop = max(_fitting(sizes, max_bytes), default=-1) + 1
         return [row[0] for row in self._query("events", run_id=run_id, seq=start, stop=stop)]
+
+    @reads
+    def inbox(self, run_id: str, after: int, limit: int, max_bytes: float = math.inf) -> list[bytes]:
+        sizes = self._query("inbox_sizes", run_id=run_id, after=after, last=after + limit)
+        last = max(_fitting(sizes, max_bytes), default=after)
+        return [row[0] for row in self._query("inbox", run_id=run_id, after=after, last=last)]
 
     @reads
     def tasks(self, run_id: str) -> list[Task]:
@@ -192,6 +200,11 @@ class Tables(ABC):
     @reads
     def reply(self, run_id: str, key: str) -> bytes | None:
         return next((row[0] for row in self._query("reply", run_id=run_id, key=key)), None)
+
+    @writes
+    def keep_reply(self, run_id: str, key: str, reply: bytes | None) -> None:
+        if self._find(None, None, run_id):
+            self._query("forget_key" if reply is None else "add_key", run_id=run_id, key=key, reply=reply)
 
     @reads
     def keys(self, run_id: str) -> dict[str, bytes | None]:

@@ -1,10 +1,14 @@
 """Starts a run's children, and tells its relatives of its end. All of it is safe to repeat."""
 
+import asyncio
 import contextlib
 import hashlib
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
+from functools import partial
+from typing import TypeVar
 
 from durabbit.connection import task_specs
+from durabbit.connection.batcher import MAX_ITEMS
 from durabbit.connection.connection import Connection
 from durabbit.connection.task_specs import Choice, CloseTask, TaskSpec
 from durabbit.diagnostics import findings
@@ -14,9 +18,12 @@ from durabbit.history import leftovers
 from durabbit.history.relatives import Relatives
 from durabbit.operations import control, reads, scheduling, starts
 from durabbit.operations.taken_ids import KnownWorkflow, StillStarting
-from durabbit.ports.store import StoredRun
+from durabbit.ports.store import StoredRun, Task
 from durabbit.telemetry.logs import RunLog, fields_of
 from durabbit.values import OnParentClose
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 
 async def delete(connection: Connection, run: StoredRun) -> None:
@@ -51,6 +58,23 @@ def _end_key(number: int) -> str:
 async def _leave_to_its_task(choice: Choice) -> None:
     """Only the system task that starts a child can store a choice, so only it may make one."""
     raise StillStarting
+
+
+async def _for_each(items: Collection[T], work: Callable[[T], Awaitable[R]]) -> list[R]:
+    """Work on as many items at once as one batch takes, so that they share their statements."""
+    left, results = iter(items), []
+
+    async def work_off() -> None:
+        for item in left:
+            results.append(await work(item))
+
+    tasks = [asyncio.create_task(work_off()) for _ in range(min(len(items), MAX_ITEMS))]
+    try:
+        await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+    return results
 
 
 class Children:
@@ -118,27 +142,14 @@ class Children:
         """Tell the followers and the schedule that the run has ended, and close its children."""
         relatives, outcome = (job.relatives, job.outcome) if job.relatives else await self._read_relatives()
         if outcome is not None:
-            for follower in relatives.followers:
-                await self._report(follower, outcome)
+            await _for_each(relatives.followers, partial(self._report, outcome=outcome))
             if relatives.schedule:
                 with contextlib.suppress(NotFound):
                     await scheduling.change(self._connection, relatives.schedule)
         tasks = await self._connection.store.tasks(self._run_id) if relatives.children else []
-        starting = {task.id: task for task in tasks}
-        must_repeat = False
-        for child in relatives.children.values():
-            task = starting.get(task_specs.task_id(self._run_id, child.number))
-            try:
-                if task:  # Else its own system task could start it after this one ends.
-                    await self.start_child(
-                        child, task_specs.read_choice(task.heartbeat), _leave_to_its_task, KnownWorkflow()
-                    )
-                await self._close_child(child)
-            except (StillStarting, AlreadyStarted, NotFound):
-                if task:
-                    must_repeat = True
-        if must_repeat:  # Only now, so that one child does not hold up the closing of the others.
-            raise StillStarting
+        close = partial(self._close_child, starting={task.id: task for task in tasks})
+        if not all(await _for_each(relatives.children.values(), close)):
+            raise StillStarting  # Only now, so that one child does not hold up the closing of the others.
 
     async def _read_relatives(self) -> tuple[Relatives, ev.Event | None]:
         relatives, loaded = Relatives(), await self._connection.load((self._run_id, 0))
@@ -155,7 +166,16 @@ class Children:
             log.warning("run %r: %s", self._spec.id, findings.unreceived_signals(left))
         return relatives, outcome
 
-    async def _close_child(self, child: ev.ChildScheduled) -> None:
-        run = await reads.locate(self._connection, child.id, self._child_run_id(child))
+    async def _close_child(self, child: ev.ChildScheduled, starting: dict[str, Task]) -> bool:
+        """Returns False if it must be done again, once the child's own system task has got further."""
+        task = starting.get(task_specs.task_id(self._run_id, child.number))
         close = control.terminate if child.on_parent_close is OnParentClose.TERMINATE else control.cancel
-        await close(self._connection, run, f"its parent {self._spec.id!r} has ended", self._spec.trace)
+        try:
+            if task:  # Else its own system task could start it after this one ends.
+                choice = task_specs.read_choice(task.heartbeat)
+                await self.start_child(child, choice, _leave_to_its_task, KnownWorkflow())
+            run = await reads.locate(self._connection, child.id, self._child_run_id(child))
+            await close(self._connection, run, f"its parent {self._spec.id!r} has ended", self._spec.trace)
+        except (StillStarting, AlreadyStarted, NotFound):
+            return task is None
+        return True

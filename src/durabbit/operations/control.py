@@ -206,8 +206,9 @@ async def _set_paused(connection: Connection, run: StoredRun, paused: bool) -> b
 async def _try_to_set_paused(connection: Connection, run: StoredRun, paused: bool) -> bool:
     event = (ev.RunPaused if paused else ev.RunResumed)(at=connection.now())
     changed = await connection.store.set_paused(run.run_id, paused, ev.encode(event), run.control_requests)
-    if changed and not paused:
+    if not paused and (changed or run.stall):  # To resume a stalled run has it tried at once.
         connection.notifier.wake(run.run_id, run.route, worker=run.worker)
+    if changed and not paused:
         for task in await connection.store.tasks(run.run_id):
             if task.holder is None and Route.parse(task.route).kind != routes.DEFERRED:
                 connection.notifier.publish(TaskReady(task.id, task.route))

@@ -441,6 +441,9 @@ class Store(Protocol):
         Here and in a claim, as many are taken as fit in `max_bytes`, and at least one.
         """
 
+    async def inbox(self, run_id: str, after: int, limit: int, max_bytes: float = math.inf) -> list[bytes]:
+        """As `events`, for the entries of the inbox at the `limit` positions after `after`."""
+
     async def tasks(self, run_id: str) -> list[Task]:
         """The tasks of a run."""
 
@@ -453,6 +456,9 @@ class Store(Protocol):
 
     async def reply(self, run_id: str, key: str) -> bytes | None:
         """The reply that is kept under this key, if there is one yet."""
+
+    async def keep_reply(self, run_id: str, key: str, reply: bytes | None) -> None:
+        """Keep a reply under this key, or forget the key. The run may be closed or locked, but must exist."""
 
     async def keys(self, run_id: str) -> dict[str, bytes | None]:
         """The keys of the run's posts, each with its reply."""

@@ -28,6 +28,7 @@ from durabbit.testing.contracts.rows import (
     start_with,
     step_after,
     tasks_of,
+    terminate,
     termination,
 )
 
@@ -51,6 +52,20 @@ class BoundCases:
         assert await store.events("r", 0, 9, 8) == [b"123", b"45"]
         assert await store.events("r", 2, 9, 1) == [b"6789"]
         assert await store.events("r", 4, 9, 1) == []
+
+    async def test_a_page_of_the_inbox_has_what_fits_and_at_least_one(self, store: Store) -> None:
+        await start(store, "r", inbox=[(body, None) for body in (b"123", b"45", b"6789", b"0")])
+        assert await store.inbox("r", 0, 9, 8) == [b"123", b"45"]
+        assert await store.inbox("r", 2, 9, 1) == await store.inbox("r", 2, 1) == [b"6789"]
+        assert await store.inbox("r", 4, 9, 1) == []
+
+    async def test_a_reply_is_kept_and_forgotten_without_a_step(self, store: Store) -> None:
+        await start(store, "r")
+        await terminate(store, "r")
+        for run_id, key, reply in ("r", "a", b"1"), ("r", "a", b"2"), ("r", "b", b"3"), ("absent", "a", b"4"):
+            await store.keep_reply(run_id, key, reply)
+        await store.keep_reply("r", "b", None)
+        assert (await store.keys("r"), await store.keys("absent")) == ({"a": b"2"}, {})
 
     async def test_a_claim_takes_what_fits_and_at_least_one(self, store: Store) -> None:
         await start_with(store, *(new_task(id, body=b"12345") for id in "abcdefg"))
