@@ -7,47 +7,17 @@ kombu: as queue, through the kombu transport.
 """
 
 import argparse
-import asyncio
 import contextlib
 import os
-import sys
-from collections.abc import AsyncIterator
 from functools import partial
 
 import uvloop
 
 import durabbit
 from benchmarks import workloads
+from benchmarks.daemon import worker_daemon
 from benchmarks.database import scratch_database
 from benchmarks.durabbit_app import add_three, add_to_each, app, blocked, probe
-
-
-@contextlib.asynccontextmanager
-async def worker_daemon(store: str, broker: str) -> AsyncIterator[None]:
-    command = [
-        "durabbit",
-        "worker",
-        "-A",
-        "benchmarks.durabbit_app:app",
-        "--store",
-        store,
-        "--broker",
-        broker,
-    ]
-    daemon = await asyncio.create_subprocess_exec(sys.executable, "-m", *command, stdout=sys.stderr)
-
-    async def fail_on_exit() -> None:
-        raise RuntimeError(f"the worker exited with status {await daemon.wait()}")
-
-    try:
-        async with asyncio.TaskGroup() as group:
-            watcher = group.create_task(fail_on_exit())
-            yield
-            watcher.cancel()
-    finally:
-        with contextlib.suppress(ProcessLookupError):
-            daemon.kill()
-        await daemon.wait()
 
 
 async def main(arguments: argparse.Namespace) -> None:
@@ -58,7 +28,7 @@ async def main(arguments: argparse.Namespace) -> None:
         enter = stack.enter_async_context
         if arguments.mode == "daemon":
             probe_port = await enter(probe.listen())
-            await enter(worker_daemon(store, broker))
+            await enter(worker_daemon("benchmarks.durabbit_app:app", store))
             client = await enter(app.connect(store=store, broker=broker))
         else:
             probe_port = None

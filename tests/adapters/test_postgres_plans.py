@@ -7,6 +7,7 @@ from durabbit_adapters.postgres import database
 
 from durabbit.ports.registry import store_for
 from durabbit.ports.store import CancelRequest, ClaimRequest, Lease, Peer, Post, Requeue, Settlement, Step
+from durabbit.testing.contracts import rows
 from durabbit.testing.contracts.rows import (
     APP,
     FUTURE,
@@ -79,11 +80,11 @@ class Meter:
 
     async def fetch(self, text, *arguments):
         before = await self._connection.fetchrow(TOUCHED)
-        rows = await self._connection.fetch(text, *arguments)
+        found = await self._connection.fetch(text, *arguments)
         after = await self._connection.fetchrow(TOUCHED)
         pages, tuples = self.most.get(name := self._names[text], (0, 0))
         self.most[name] = max(pages, int(after[0] - before[0])), max(tuples, int(after[1] - before[1]))
-        return rows
+        return found
 
 
 @pytest.fixture(scope="module")
@@ -207,7 +208,7 @@ async def test_statements_planned_on_unknown_tables_touch_only_the_rows_named(
         "count_tasks",
         "reclaim",
     }  # They read routes whole.
-    scanning = [name for name, (pages, rows) in one.items() if pages > 150 or rows > 80]
+    scanning = [name for name, (pages, tuples) in one.items() if pages > 150 or tuples > 80]
     assert not scanning, str(one)
     quadratic = [name for name in many if many[name][1] > 2 * BATCH * (one[name][1] + 1)]
     assert not quadratic, str(many)
@@ -221,3 +222,20 @@ async def test_listing_reads_one_page_of_each_status_once_the_planner_knows_the_
         page = await store.runs(APP, status=None, workflow=None, labels={}, before=before, limit=BATCH)
         assert len(page) == BATCH
     assert meter.most["runs"][1] <= 3 * BATCH
+
+
+async def test_the_tasks_of_a_paused_run_are_not_read(undisturbed_url):
+    async with rows.opened(f"{undisturbed_url}?schema=paused") as store:
+        await rows.start_with(store, *(new_task(f"t{n}", due=PAST, expires=PAST) for n in range(1000)))
+        await rows.set_paused(store, "r", True)
+        async with store._database._connection() as connection:
+            store._database._connection = lambda: contextlib.nullcontext(connection)
+            await connection.execute("VACUUM (INDEX_CLEANUP ON) paused.tasks")
+            async with connection.transaction():
+                touched = TOUCHED.replace("durabbit", "paused")
+                _, before = await connection.fetchrow(touched)
+                await store.due_tasks([WORK], NEVER, BATCH)
+                await store.backlogs({WORK: None})
+                await store.claim_backlog(ClaimRequest(WORK, BATCH), "ada", HOUR)
+                await store.expire_tasks(APP)
+                assert (await connection.fetchrow(touched))[1] - before < BATCH

@@ -264,6 +264,7 @@ async def test_postgres_urls_as_hosts_and_other_clients_write_them(postgres_url,
         f"{postgres_url}&keepalives=1&keepalives_idle=30&gssencmode=disable&channel_binding=prefer",
         f"{postgres_url}&options=-c%20search_path%3Dother&prepared_statement_cache_size=0&ssl=false",
         f"postgresql://{parts.username}@{dead},{live}{parts.path}?target_session_attrs=primary",
+        f"postgresql://{parts.username}@{dead},{live}{parts.path}",
         f"postgresql+psycopg_async://{parts.username}@{parts.path}?host={dead}&host={live}&host={dead}",
     ]
     assert len({await identity(url) for url in urls}) == 1
