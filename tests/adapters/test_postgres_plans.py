@@ -134,7 +134,7 @@ async def make_every_call(store, prefix, count):
     for kind in "abc":
         await store.claim_tasks([id + kind for id in ids], [WORK], "ada", HOUR)
     await store.renew([Lease(id + "a", 1, b"beat") for id in ids], HOUR)
-    await store._fetch("renew_one", first + "a", 1, b"beat", HOUR)
+    await store._fetch("renew_one", first + "a", 1, b"beat", None, HOUR)
     await store.settle(
         [Settlement(id, Lease(id + "a", 1), b"failed", PAST, Requeue(WORK, PAST, None, PAST)) for id in ids]
     )

@@ -287,8 +287,8 @@ class PostgresStore:
         return [TaskCounts(*row) for row in await self._fetch("count_tasks", app)]
 
     async def renew(self, leases: Sequence[Lease], lease: float) -> list[Renewal]:
-        rows = [(each.task_id, each.fence, each.heartbeat) for each in leases]
-        found = await self._fetch("renew_unlocked", *columns(3, rows), lease)
+        rows = [*map(astuple, leases)]
+        found = await self._fetch("renew_unlocked", *columns(4, rows), lease)
         renewals = [Renewal(*renewal) for *renewal, was_locked in found if not was_locked]
         # Alone, so that the wait for one row holds no other, and cannot end in a deadlock.
         locked = {task_id for task_id, *_, was_locked in found if was_locked}

@@ -93,15 +93,16 @@ WITH lease AS (
     FOR UPDATE SKIP LOCKED
 ), extended AS (
     UPDATE durabbit.tasks t SET
-        due = {clock} + $4,
-        heartbeat = coalesce(($3::bytea[])[array_position($1, t.id)], t.heartbeat)
+        due = {clock} + $5,
+        heartbeat = coalesce(($3::bytea[])[array_position($1, t.id)], t.heartbeat),
+        progress = coalesce(($4::bytea[])[array_position($1, t.id)], t.progress)
     WHERE id = ANY(ARRAY(TABLE latest))
 )
 SELECT {renewal}, id NOT IN (TABLE latest) FROM durabbit.tasks t
 WHERE id = ANY($1) AND holder IS NOT NULL AND ((id, fence) IN (SELECT id, fence FROM lease)) IS TRUE;
 
 -- name: renew_one
-UPDATE durabbit.tasks t SET due = {clock} + $4, heartbeat = coalesce($3, heartbeat)
+UPDATE durabbit.tasks t SET due = {clock} + $5, heartbeat = coalesce($3, heartbeat), progress = coalesce($4, progress)
 WHERE id = $1 AND fence = $2 AND holder IS NOT NULL
 RETURNING {renewal};
 
@@ -147,9 +148,9 @@ WITH asked AS (
 SELECT n - 1 FROM valid;
 
 -- name: due_tasks
-SELECT id, route, due FROM (
+SELECT id, route, due, holder FROM (
     SELECT t.* FROM unnest($1::text[]) AS served(route), LATERAL (
-        SELECT id, route, due, row_number() OVER (ORDER BY due ROWS CURRENT ROW) AS turn FROM durabbit.tasks t
+        SELECT id, route, due, holder, row_number() OVER (ORDER BY due ROWS CURRENT ROW) AS turn FROM durabbit.tasks t
         WHERE route = served.route AND due <= $2 AND NOT {is_paused} ORDER BY due LIMIT $3
     ) t
     ORDER BY turn, due LIMIT $3

@@ -278,7 +278,8 @@ SELECT route, count(*) - count(holder), count(holder) FROM durabbit_tasks
 WHERE route > :app || '/' AND route < :app || '0' GROUP BY route ORDER BY route;
 
 -- name: renew
-UPDATE durabbit_tasks SET due = :now + :lease, heartbeat = coalesce(:heartbeat, heartbeat)
+UPDATE durabbit_tasks SET
+    due = :now + :lease, heartbeat = coalesce(:heartbeat, heartbeat), progress = coalesce(:progress, progress)
 WHERE id = :task_id AND fence = :fence AND holder IS NOT NULL
 RETURNING id, {is_cancelled}, (SELECT r.cancel {of_its_run});
 
@@ -295,7 +296,7 @@ WHERE id = :task_id AND (errand OR (SELECT r.outcome IS NULL {of_its_run}))
 RETURNING 1;
 
 -- name: due_tasks
-SELECT id, route, due FROM durabbit_tasks
+SELECT id, route, due, holder FROM durabbit_tasks
 WHERE route = :route AND due <= :horizon AND NOT {is_paused} ORDER BY due LIMIT :limit;
 
 -- name: expire_tasks

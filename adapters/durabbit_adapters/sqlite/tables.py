@@ -423,7 +423,7 @@ class Tables(ABC):
         lease, requeue = settlement.lease, settlement.requeue
         if not self._is_latest(lease):
             return False
-        if not (requeue and self._query("requeue", **asdict(lease), **asdict(requeue))):
+        if not (requeue and self._query("requeue", **asdict(lease) | asdict(requeue))):
             self._query("delete_task", task_id=lease.task_id)
         if settlement.event is not None:
             self._enter(settlement.run_id, settlement.event, settlement.wake)

@@ -191,6 +191,8 @@ class Lease(Struct):
     fence: int
     heartbeat: bytes | None = None
     """Stored in place of the last one, unless None."""
+    progress: bytes | None = None
+    """Likewise, but only by `renew`."""
 
 
 class Renewal(Struct):
@@ -316,7 +318,7 @@ class Due(Struct):
     route: str
     due: float
     worker: str | None = None
-    """Of a run: as in `Run`."""
+    """Of a run, as in `StoredRun`. Of a task, its holder."""
 
 
 class Backlog(Struct):

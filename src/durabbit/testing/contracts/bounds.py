@@ -122,6 +122,14 @@ class BoundCases:
         assert await is_now(store, (await tasks_of(store))["a"].due, HOUR)
         assert [task.id for task in await store.reclaim([WORK], "ada", 8, HOUR)] == ["e"]
 
+    async def test_a_renewal_may_store_progress_and_a_due_task_names_its_holder(self, store: Store) -> None:
+        await start_with(store, new_task("a", holder="ada"), new_task("b", holder="bob"), new_task("c"))
+        await store.renew([Lease("a", 1, progress=b"alone"), Lease("b", 1, b"beat")], HOUR)
+        await store.renew([Lease("a", 1)], HOUR)
+        assert [task.progress for task in await store.tasks("r")] == [b"alone", None, None]
+        holders = {row.id: row.worker for row in await store.due_tasks([WORK], NEVER, 9)}
+        assert holders == {"a": "ada", "b": "bob", "c": None}
+
     async def test_a_run_counts_its_lost_holders_until_it_takes_a_step(self, store: Store) -> None:
         await start(store, "r")
         for holder in ("ada", "ada", "bob", "eve"):
