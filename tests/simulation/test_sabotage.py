@@ -34,7 +34,7 @@ from durabbit.worker.sweeper import Agenda
 from durabbit.worker.workflows import next_run
 from durabbit.worker.workflows.affinity import Affinity
 from durabbit.worker.workflows.commit import StepCommit
-from durabbit.worker.workflows.worker import WorkflowWorker
+from durabbit.worker.workflows.steps import Stepper
 from tests.simulation import stories, tills, workflows
 from tests.simulation.world import world
 from tests.simulation.world.weather import Weather
@@ -166,7 +166,7 @@ def test_a_step_that_takes_both_copies_of_a_forwarded_result(wrap):
     def each_alone(may_skip_inbox, worker, run, results, now):
         return all(may_skip_inbox(worker, run, [result], now) for result in results)
 
-    wrap(WorkflowWorker, "_may_skip_inbox", each_alone)
+    wrap(Stepper, "may_skip_inbox", each_alone)
     assert is_caught("no_outcome_is_recorded_twice", Weather(doubled_message=1.0))
 
 
@@ -184,8 +184,9 @@ def test_a_workflow_that_does_not_wait_for_its_cancelled_work(wrap):
 
 
 def test_timers_that_fire_early(wrap):
-    def hasty(advance, execution, arrivals, now, *, timers_until=None):
-        return advance(execution, arrivals, now, timers_until=timers_until and now + timedelta(seconds=0.05))
+    def hasty(advance, execution, arrivals, now, *, timers_until=None, more=False):
+        early = timers_until and now + timedelta(seconds=0.05)
+        return advance(execution, arrivals, now, timers_until=early, more=more)
 
     wrap(Execution, "advance", hasty)
     assert is_caught("no_timer_is_early", FAIR)
@@ -276,7 +277,7 @@ def test_leftovers_that_nothing_reports(wrap, tills_alone):
 
 
 def test_a_close_that_always_gives_way_to_signals(wrap, tills_alone):
-    wrap(WorkflowWorker, "_hold_off_senders", lambda *args: asyncio.sleep(0))
+    wrap(Stepper, "_hold_off_senders", lambda *args: asyncio.sleep(0))
     assert is_caught("a_stream_cannot_prevent_a_close", Weather(close_race=1.0))
 
 

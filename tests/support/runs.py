@@ -239,9 +239,9 @@ class Run:
 async def guarded(flow, step_timeout=600):
     """Take the first step of a flow under a watchdog, as a worker does."""
     run = Run(flow)
-    loop = run.execution.instance.loop
+    instance = run.execution.instance
     with (watchdog := Watchdog(step_timeout)):
         try:
-            return await watchdog.drive(loop, run.execution.advance([], run.now))
+            return await watchdog.drive(instance, run.execution.advance([], run.now))
         finally:
-            watchdog.unload(loop)
+            watchdog.unload(instance)

@@ -30,6 +30,7 @@ U = TypeVar("U")
 R = TypeVar("R", covariant=True)
 
 _REPLAY_SECONDS = 5
+_SHORTEST_QUERY_PAUSE = 0.01
 
 
 class Run(Generic[R]):
@@ -204,15 +205,22 @@ class Run(Generic[R]):
 
     async def _ask_worker(self, run: store.StoredRun, query: str, limit: float) -> Answer | None:
         ask = QueryRequest(run.run_id, run.route, query, self._connection_.address, uuid.uuid4().hex)
-        with self._waiting_.answers.expecting(ask.request_id) as answer, contextlib.suppress(TimeoutError):
+        answer, pause = None, _SHORTEST_QUERY_PAUSE
+        with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(limit):
-                worker = run.worker
-                while not answer.done():
-                    self._connection_.notifier.dispatch(ask, worker=worker)
-                    worker = None  # It may be gone, so any worker may answer a repeat.
-                    await asyncio.wait([answer], timeout=POLL_SECONDS)
+                # A run that is continuing as new cannot answer yet.
+                while _is_put_off(answer := await self._first_answer(ask, run.worker)):
+                    await asyncio.sleep(pause := min(2 * pause, POLL_SECONDS))
+        return answer
+
+    async def _first_answer(self, ask: QueryRequest, worker: str | None) -> Answer:
+        with self._waiting_.answers.expecting(ask.request_id) as answer:
+            while not answer.done():
+                self._connection_.notifier.dispatch(ask, worker=worker)
+                # That worker may be gone, so any may answer a repeat.
+                ask, worker = msgspec.structs.replace(ask, repeated=True), None
+                await asyncio.wait([answer], timeout=POLL_SECONDS)
             return answer.result()
-        return None
 
     @overload
     async def update(self, update: Update[None, U], *, key: str | None = None) -> U: ...
@@ -272,6 +280,10 @@ class Run(Generic[R]):
         raise HandlerFailed(
             f"{what} to run {self.id!r} failed", failure.type, failure.message, failure.traceback
         )
+
+
+def _is_put_off(answer: Answer) -> bool:
+    return answer.refused and answer.failure is not None and answer.failure.type == Unavailable.__name__
 
 
 def checked_key(key: str | None) -> str | None:

@@ -42,6 +42,8 @@ class QueryRequest(_Hint, tag="query"):
     name: str
     reply_to: str
     request_id: str = field(name="ticket")
+    repeated: bool = False
+    """Whether it has gone unanswered before, which it does if it has killed a worker."""
 
 
 class CancelTask(_Hint, tag="cancel"):

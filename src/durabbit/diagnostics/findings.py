@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import Any
 
-from durabbit.history import bursts, leftovers, limits
+from durabbit.history import bursts, leftovers, limits, stalls
 from durabbit.history import events as ev
 from durabbit.runtime import arguments
 
@@ -55,13 +55,14 @@ def continue_as_new_in_cron(cron: ev.Cron) -> Finding:
     )
 
 
-def large_history(events: int) -> Finding:
+def large_history(events: int, size: int) -> Finding:
     return Finding(
         FindingKind.LARGE_HISTORY,
-        f"The history has {events} events. Replay slows as it grows, and its limit is {limits.MAX_EVENTS}.",
-        "Call continue_as_new when workflow_info().should_continue_as_new is true, or give durabbit.batch "
-        "a chunk or per_child.",
-        {"events": events},
+        f"The history has {events} events, of {size / 2**20:.1f} MiB. Replay slows as it grows, "
+        f"and its limit is {limits.MAX_EVENTS} events.",
+        "Call continue_as_new when workflow_info().should_continue_as_new is true, give durabbit.batch "
+        "a chunk or per_child, or pass references to large values.",
+        {"events": events, "bytes": size},
     )
 
 
@@ -75,12 +76,18 @@ def no_worker(kind: str, name: str, queue: str) -> Finding:
 
 
 def stalled(reason: str) -> Finding:
-    mitigation = (
-        "Undo what has changed, and it goes on by itself. Or accept its recorded arguments."
-        if arguments.is_their_stall(reason)
-        else "Deploy code that matches its history or mends the error, and it goes on by itself. "
-        "Or terminate it."
-    )
+    if arguments.is_their_stall(reason):
+        mitigation = "Undo what has changed, and it goes on by itself. Or accept its recorded arguments."
+    elif reason.startswith(stalls.KILLING):
+        mitigation = (
+            "Deploy a fix, and it goes on by itself, since each new build tries it once. "
+            "Resume it to have the same build try once more. Or terminate it."
+        )
+    else:
+        mitigation = (
+            "Deploy code that matches its history or mends the error, and it goes on by itself. "
+            "Or terminate it."
+        )
     return Finding(
         FindingKind.STALLED,
         f"The run is stalled: {reason}",
@@ -114,6 +121,16 @@ def failing_activity(name: str, failures: int, last_error: str) -> Finding:
         "Mend what it depends on, or its code. If the error is an answer, list it in raises=. "
         "Bound the retries with a stop strategy or total_timeout.",
         {"activity": name, "failures": failures, "last_error": last_error},
+    )
+
+
+def suspect_activity(name: str, losses: int) -> Finding:
+    return Finding(
+        FindingKind.FAILING_ACTIVITY,
+        f"Activity {name!r} has lost its worker {losses} times in a row. Unless those workers were killed "
+        "for other reasons, it crashes its process or holds the GIL for longer than a lease.",
+        "Give it process=True, so that it runs in a child process, where it harms no other work.",
+        {"activity": name, "losses": losses},
     )
 
 

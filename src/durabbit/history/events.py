@@ -96,6 +96,8 @@ class Input(Event, kw_only=True):
     """How many signals of each name came behind it in its step, if the code asked for `Signal.pending`."""
     unreceived: dict[str, int] | None = None
     """How many signals of each name were still in the run's buffer once the code had dealt with it."""
+    heavy: bool = False
+    """Whether the history before it had so many bytes that the code was advised to continue as new."""
 
 
 class Command(Event, kw_only=True):

@@ -1,8 +1,13 @@
 """How large a history may grow."""
 
 CONTINUE_AS_NEW_EVENTS = 10_000
+CONTINUE_AS_NEW_BYTES = 8 * 2**20
 MAX_EVENTS = 500_000
 MAX_UNRECEIVED_SIGNALS = 100_000
 # Either many can complete within MAX_EVENTS. Cancelling them may take a history past it.
 MAX_PENDING_CALLS = 200_000
 MAX_OPEN_CHILDREN = 150_000
+MAX_TASKS = 500_000
+"""Of asyncio, in one run at once."""
+MAX_STEP_BYTES = 512 * 2**20
+"""Of the commands of one step. A call is stored twice, as an event and as a task."""

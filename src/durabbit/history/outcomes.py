@@ -10,6 +10,7 @@ _REFUSALS = (
     errors.NondeterminismError,
     errors.NotFound,
     errors.RunClosed,
+    errors.Unavailable,
     errors.RunFull,
     errors.AlreadyStarted,
     errors.UpdateRejected,

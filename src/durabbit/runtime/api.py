@@ -213,8 +213,8 @@ class WorkflowInfo:
     `id` is the run's id, and `run_id` differs for each start, continuation and retry under it. `attempt`
     counts the workflow's retries from 1. `scheduled_at` is when the run was to begin, which for cron and
     schedules is its tick. `cancel_reason` is the reason that was given for cancelling the run.
-    `should_continue_as_new` becomes true when the history is long. `build` is the build that took this step,
-    also on replay.
+    `should_continue_as_new` becomes true when the history has 10,000 events or 8 MiB. `build` is the build
+    that took this step, also on replay.
     """
 
     id: str
@@ -243,6 +243,6 @@ def workflow_info() -> WorkflowInfo:
         attempt=started.retried.attempt if started.retried else 1,
         scheduled_at=started.firing.scheduled_at if started.firing else started.not_before or started.at,
         cancel_reason=instance.cancel.reason if instance.cancel else None,
-        should_continue_as_new=handled >= limits.CONTINUE_AS_NEW_EVENTS,
+        should_continue_as_new=handled >= limits.CONTINUE_AS_NEW_EVENTS or instance.journal.heavy,
         build=instance.build,
     )

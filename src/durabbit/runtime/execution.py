@@ -8,7 +8,7 @@ from itertools import zip_longest
 from msgspec import Struct, structs
 
 from durabbit.errors import NondeterminismError
-from durabbit.history import bursts, relatives
+from durabbit.history import bursts, limits, relatives, stalls
 from durabbit.history import events as ev
 from durabbit.history.bursts import BurstDetector
 from durabbit.history.failures import Failure
@@ -21,6 +21,7 @@ from durabbit.runtime.instance import Instance, Program
 from durabbit.runtime.upcoming import Upcoming
 
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
+_FULL_STEP_BYTES = 16 * 2**20
 
 
 class StepProgress(Struct):
@@ -52,10 +53,13 @@ class Execution:
             self.relatives.observe(started)
         self.bursts = BurstDetector()
         self.length = 1
+        self.size = 0
+        """The bytes of the stored history after its first event, which whoever reads or writes it adds up."""
         self.ending: ev.Ending | None = None
         self.replaying_at: int | None = None
         """The position of the input in hand, during a replay and after one that has failed."""
         self._upgrade: ev.RunUpgraded | None = None
+        self._paused_in: ev.Input | None = None
         # A cron run that is late must still get its turn, so its timeout counts from its entry.
         self._deadline = started.deadline if started.timeout and not started.cron else None
 
@@ -77,33 +81,34 @@ class Execution:
     def replay(self, events: Sequence[ev.Event], now: datetime) -> Iterator[None]:
         """Feed recorded events, and check that the code gives the recorded commands.
 
-        It yields after each input, so that the caller can let other work run. A difference in arguments is
-        left in `arguments`, since the inbox may hold its acceptance.
+        It yields after each input and within a long one, so that the caller can let other work run. It may
+        be given a history in parts, each of which ends before an input. A difference in arguments is left in
+        `arguments`, since the inbox may hold its acceptance.
         """
         instance = self.instance
         if instance.journal.format < ev.FORMAT:
-            self._expect_upgrade(events, now)
+            self.expect_upgrade(events, now)
         quiet, instance.journal.quiet, instance.replaying = instance.journal.quiet, True, True
         starts = [index for index, event in enumerate(events) if isinstance(event, ev.Input) and event.seen]
-        self._replay_span(None, events[: starts[0]] if starts else events)
+        yield from self._replay_span(None, events[: starts[0]] if starts else events)
         for start, end in zip_longest(starts, starts[1:]):
             fed = events[start]
             assert isinstance(fed, ev.Input)
             self.replaying_at = self.length
-            self._replay_span(fed, events[start + 1 : end])
+            yield from self._replay_span(fed, events[start + 1 : end])
             self.replaying_at = None
             yield
         instance.journal.quiet, instance.replaying = quiet, False
 
-    def _expect_upgrade(self, events: Sequence[ev.Event], now: datetime) -> ev.RunUpgraded:
-        """The recorded note, or the one that the next step will record."""
+    def expect_upgrade(self, events: Sequence[ev.Event], now: datetime) -> ev.RunUpgraded:
+        """For a history of format 1: the note among these events, or one that the next step will record."""
         if self._upgrade is None:
             recorded = next((event for event in events if isinstance(event, ev.RunUpgraded)), None)
             self._upgrade = recorded or ev.RunUpgraded(at=now, format=ev.FORMAT, seed=new_seed())
             self.instance.expect_upgrade(self._upgrade)
         return self._upgrade
 
-    def _replay_span(self, fed: ev.Input | None, recorded: Sequence[ev.Event]) -> None:
+    def _replay_span(self, fed: ev.Input | None, recorded: Sequence[ev.Event]) -> Iterator[None]:
         """One input, and the events between it and the next."""
         instance = self.instance
         instance.patches.update({event.name: True for event in recorded if type(event) is ev.Patched})
@@ -114,7 +119,11 @@ class Execution:
         entries = []
         if fed is not None:
             self.arguments.observe(fed)
-            entries = instance.feed(fed, self.length)
+            waits = instance.feed(fed, self.length)
+            while not waits:
+                yield
+                waits = instance.go_on()
+            entries = instance.journal.take()
             self.arguments.compare_draws(fed, instance.draws, self.length)
             self._count(fed)
         commands = iter([entry for entry in entries if isinstance(entry[0], ev.Command)])
@@ -130,6 +139,8 @@ class Execution:
                     # Its handle must reach the child that exists, and so must a reset.
                     command.id, command.launch = event.id, event.launch
             self._count(event)
+            if not self.length % 256:
+                yield
         if surplus := next(commands, None):
             raise self._mismatch(None, *surplus)
 
@@ -159,21 +170,36 @@ class Execution:
     # Going on
 
     def advance(
-        self, arrivals: Sequence[ev.Event], now: datetime, *, timers_until: datetime | None = None
+        self,
+        arrivals: Sequence[ev.Event],
+        now: datetime,
+        *,
+        timers_until: datetime | None = None,
+        more: bool = False,
     ) -> Iterator[StepProgress]:
         """Feed what has arrived, and the timers that are due by `timers_until`, in the order of their times.
 
-        Yields one growing `StepProgress`, after each input and at the end. It stops early at an ending.
+        Yields one growing `StepProgress`: after each input, within a long one, and at the end. It stops early
+        at an ending. With `timers_until`, the arrivals are in the inbox, so a full step may leave some there.
+        `more` says that the inbox has others behind them, which no later timer may overtake.
         """
-        progress = StepProgress(upcoming := Upcoming(arrivals))
+        progress, journal = StepProgress(upcoming := Upcoming(arrivals)), self.instance.journal
+        journal.step_bytes = 0
         if self.instance.journal.format < ev.FORMAT and self.ending is None:
-            self._append(self._expect_upgrade((), now), progress)
+            self._append(self.expect_upgrade((), now), progress)
         if ev.ArgumentsAccepted in map(type, arrivals):
             self.arguments.accept()  # What arrived before it must not stall the run again.
         if self.instance.python is None:
             self._enter(arrivals, now, timers_until or now, progress)
         while self.ending is None:
+            if self._paused_in:
+                yield progress
+                self._conclude(self._paused_in, progress, waits=self.instance.go_on())
+                continue
             arrival = arrivals[upcoming.taken] if upcoming.taken < len(arrivals) else None
+            is_full = journal.step_bytes > _FULL_STEP_BYTES and timers_until and not self.instance.returned
+            if is_full or (more and arrival is None):
+                break
             due = self.due if timers_until and self.entered else None
             if due and timers_until and due <= (min(arrival.at, timers_until) if arrival else timers_until):
                 self._fire(due, now, progress)
@@ -192,7 +218,7 @@ class Execution:
         if ev.CancelRequested in (kinds := list(map(type, arrivals))):
             progress.upcoming.taken = kinds.index(ev.CancelRequested) + 1
             for arrival in arrivals[: progress.taken]:
-                self._take(arrival, now, progress)
+                self._take(arrival, now, progress)  # No code runs yet, so none pauses.
         cancel, not_before = self.instance.cancel, self.started.not_before
         if cancel and not_before and cancel.at < not_before:
             self._append(ev.RunCancelled(at=now, reason=cancel.reason), progress)
@@ -227,11 +253,29 @@ class Execution:
         event.hashing = None if own is arguments.hashing or own == arguments.hashing else own
         if type(event) is ev.RunEntered or type(event) is ev.RunReset:
             event.seed = new_seed()
+        event.heavy = self.size >= limits.CONTINUE_AS_NEW_BYTES and self._is_heavy
         arguments.observe(event)
-        position, events = self.length, progress.events
-        events.append(event)
+        position = self.length
+        progress.events.append(event)
         self._count(event)
-        for command, site in self.instance.feed(event, position, progress.upcoming):
+        self._conclude(event, progress, waits=self.instance.feed(event, position, progress.upcoming))
+
+    @property
+    def _is_heavy(self) -> bool:
+        """Unreceived messages pass to the continuation, which would then be as heavy from its start."""
+        mail = self.instance.mail
+        return self.size - (mail.held_bytes if mail else 0) >= limits.CONTINUE_AS_NEW_BYTES
+
+    def _conclude(self, event: ev.Input, progress: StepProgress, *, waits: bool) -> None:
+        """Add what the code has recorded for an input to the step, unless it has only paused."""
+        arguments, journal, events = self.arguments, self.instance.journal, progress.events
+        if journal.step_bytes > limits.MAX_STEP_BYTES:
+            why = f"its calls have passed {limits.MAX_STEP_BYTES >> 20} MiB, at {journal.last_site}"
+            raise NondeterminismError(stalls.too_large(why))
+        self._paused_in = None if waits else event
+        if not waits:
+            return
+        for command, site in journal.take():
             if arguments.displaced:
                 arguments.check_new(command, site)
             events.append(command)

@@ -170,18 +170,17 @@ class Instance:
             return frames.waiting_site(self._function.coroutine)
         return self._frame and frames.site_of(self._frame)
 
-    def feed(
-        self, event: ev.Input, position: int, upcoming: Upcoming | None = None
-    ) -> list[tuple[ev.Event, Site | None]]:
-        """Give the code an input, run it until it waits, and return what it has recorded.
+    def feed(self, event: ev.Input, position: int, upcoming: Upcoming | None = None) -> bool:
+        """Give the code an input, and run it until it waits. What it records is left in the journal.
 
-        `upcoming` is given unless this is a replay.
+        Returns False if it has paused before that, for `go_on`. `upcoming` is given unless this is a replay.
         """
         assert event.seen is not None
         journal, loop = self.journal, self.loop
         if event.seen > journal.now:
             journal.now = event.seen
         journal.position, self.build, self._in_hand = position, event.build, (event, upcoming)
+        journal.heavy = event.heavy
         seed = event.seed if type(event) is ev.RunEntered or type(event) is ev.RunReset else None
         self._seed = seed or self._seed
         if self._chance:
@@ -190,16 +189,27 @@ class Instance:
             self.mail.begin(event, upcoming)
         with loop:
             self._apply(event)
-            while not loop.timers.fired:
-                loop.run_until_idle()
-                if not self._find_work():
-                    break
-            if loop.timers.unrecorded and self.ending is None:
-                loop.timers.record_new()
+            return self._run(event)
+
+    def go_on(self) -> bool:
+        """Run the code on from a pause. Returns False if it has paused again."""
+        assert self._in_hand is not None
+        with self.loop:
+            return self._run(self._in_hand[0])
+
+    def _run(self, event: ev.Input) -> bool:
+        loop = self.loop
+        while not loop.timers.fired:
+            if not loop.run_until_idle():
+                return False
+            if not self._find_work():
+                break
+        if loop.timers.unrecorded and self.ending is None:
+            loop.timers.record_new()
         self._in_hand = None
         if self.mail:
             self.mail.end(event)
-        return journal.take()
+        return True
 
     def _find_work(self) -> bool:
         """Do what waits for an idle loop, up to the first thing that wakes it. Returns whether one did."""

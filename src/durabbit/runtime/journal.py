@@ -7,7 +7,7 @@ from typing import Self
 
 from durabbit.errors import RunFull, WrongContext
 from durabbit.history import events as ev
-from durabbit.history import limits
+from durabbit.history import limits, sizes
 from durabbit.history.payloads import Coding
 from durabbit.runtime.frames import Site
 
@@ -44,6 +44,10 @@ class Journal:
         self.numbered = started.numbered
         self.position = 0
         """Where the input in hand stands in the history."""
+        self.heavy = False
+        """What the input in hand says of the history's bytes."""
+        self.step_bytes = 0
+        """About how much the code has recorded in this step."""
         self.quiet = False
         """True while the code repeats what it has done before, or does what will not be kept."""
         self.read_only = False
@@ -65,6 +69,12 @@ class Journal:
         if self.read_only:
             self.check_writable()
         self._entries.append((event, site))
+        self.step_bytes += sizes.estimate(event)
+
+    @property
+    def last_site(self) -> Site | None:
+        """The line that gave the latest command of the input in hand."""
+        return next((site for _, site in reversed(self._entries) if site), None)
 
     def take(self) -> list[tuple[ev.Event, Site | None]]:
         """Remove and return what has been recorded."""

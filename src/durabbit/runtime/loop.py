@@ -13,6 +13,7 @@ from weakref import WeakSet
 from durabbit import cpython
 from durabbit.errors import NondeterminismError, WrongContext
 from durabbit.history import events as ev
+from durabbit.history import limits, stalls
 from durabbit.runtime import frames, observers
 from durabbit.runtime.frames import Purpose
 from durabbit.runtime.generators import Begun, Generators
@@ -21,6 +22,7 @@ from durabbit.runtime.scopes import Scope
 from durabbit.runtime.tasks import WorkflowFuture, WorkflowTask, unwind_plain
 from durabbit.runtime.timers import Callback, Timer, Timers
 
+_CALLBACKS_IN_A_ROW = 32
 _THREADS_FOR_ANY_DEF = frozenset({"langchain_core", "langgraph", "pydantic_ai", "structlog"})
 """These send each plain function to a thread, in case it blocks. Here it runs in place, as workflow code."""
 
@@ -90,10 +92,15 @@ class WorkflowLoop(asyncio.AbstractEventLoop):
         if outer and task:
             cpython.enter_task(outer, task)
 
-    def run_until_idle(self) -> None:
-        """Run callbacks until none is ready. Raises `NondeterminismError` if the run was halted."""
-        ready, idle_polls = self._ready, self._idle_polls
+    def run_until_idle(self) -> bool:
+        """Run callbacks until none is ready, or return False after a few, so that other runs get a turn.
+
+        Raises `NondeterminismError` if the run was halted.
+        """
+        ready, idle_polls, left = self._ready, self._idle_polls, _CALLBACKS_IN_A_ROW
         while ready and self.halted is None and not (idle_polls and self.idle):
+            if (left := left - 1) < 0:
+                return False
             callback = ready.popleft()
             if callback.polls:
                 idle_polls.discard(callback)
@@ -112,6 +119,7 @@ class WorkflowLoop(asyncio.AbstractEventLoop):
             del callback  # It may hold a task's exception, whose traceback holds this frame.
         if self.halted is not None:
             raise NondeterminismError(self.halted)
+        return True
 
     def note_poll(self, handle: Any) -> None:
         """Mark a callback that would schedule itself for ever, so that the loop may still fall idle."""
@@ -299,6 +307,9 @@ class WorkflowLoop(asyncio.AbstractEventLoop):
             raise WrongContext("this event loop belongs to a run that has been dropped from memory")
         if outer := self._loop_for_observer():
             return outer.create_task(coro, **options)
+        if len(self.live_tasks) >= limits.MAX_TASKS and not self.journal.quiet:
+            where = frames.calling_site()
+            self.halt(stalls.too_large(f"the code has made over {limits.MAX_TASKS} tasks, at {where}"))
         if self.current_scope.cancelled:
             self._warn_of_refused_cleanup()
         if self.journal.format == 1:

@@ -14,6 +14,7 @@ from msgspec import Raw
 
 from durabbit.errors import InvalidPayload, NotFound, UpdateRejected, suggest
 from durabbit.history import events as ev
+from durabbit.history import sizes
 from durabbit.history.failures import Failure, failure_of
 from durabbit.history.leftovers import MAX_NAMES, came_with, is_owed
 from durabbit.history.payloads import Codec
@@ -21,6 +22,7 @@ from durabbit.runtime.loop import Halted, WorkflowLoop
 from durabbit.runtime.tasks import Unloaded, WorkflowTask
 from durabbit.runtime.upcoming import Upcoming
 
+_TRACE_AND_BUILD_BYTES = 512
 _CUT_OFF = Failure(
     "ContinuedAsNew",
     "the workflow called continue_as_new before this handler had ended, so what the handler changed may not "
@@ -96,6 +98,8 @@ class Mailbox:
         """The names of the signals that the code has waited for."""
         self.owed: dict[str, int] = {}
         """How many messages of each name it holds, whose senders have been told that they are stored."""
+        self.held_bytes = 0
+        """At least as many as the messages that it holds take in the history."""
         self.first_signal: ev.SignalReceived | None = None
         self.queries: dict[str, tuple[Callable[[], object], Codec[Any]]] = {}
         self.updates: dict[str, UpdateHandler] = {}
@@ -119,6 +123,7 @@ class Mailbox:
         self._upcoming, self._announced = None, {}
 
     def _owe(self, message: ev.SignalReceived | ev.UpdateRequested, change: int) -> None:
+        self.held_bytes += change * (sizes.estimate(message) + len(message.notes) + _TRACE_AND_BUILD_BYTES)
         if is_owed(message):
             self.owed[message.name] = self.owed.get(message.name, 0) + change
             if not self.owed[message.name]:
@@ -239,6 +244,11 @@ class Mailbox:
     def continuing(self) -> bool:
         """Whether the code has called `continue_as_new`, after which a change to its state is lost."""
         return self.continuation is not None and self._journal.format > 1
+
+    @property
+    def withholds_signals(self) -> bool:
+        """Whether it keeps signals for the next history, so that the code's state lacks them."""
+        return self.continuing and any(buffer.signals for buffer in self._buffers.values())
 
     @property
     def _keeps_signals(self) -> bool:

@@ -46,11 +46,11 @@ async def replay(
 
 async def _replay(watchdog: Watchdog, execution: Execution, events: list[ev.Event]) -> None:
     try:
-        await watchdog.drive(execution.instance.loop, execution.replay(events, datetime.now(UTC)))
+        await watchdog.drive(execution.instance, execution.replay(events, datetime.now(UTC)))
         if execution.arguments.difference:
             raise NondeterminismError(execution.arguments.difference)
     finally:
-        watchdog.unload(execution.instance.loop)
+        watchdog.unload(execution.instance)
 
 
 def _execution_of(app: App, started: ev.Event, build: str | None) -> Execution:

@@ -15,6 +15,7 @@ from durabbit.worker.workflows import affinity
 from durabbit.worker.workflows.worker import WorkflowWorker
 
 _PAGE = 256
+_CROWDED_PAUSE = 0.05
 
 
 class Sweeper:
@@ -54,19 +55,25 @@ class Sweeper:
             await agenda.wait()
 
     async def _sweep_runs(self, agenda: Agenda) -> int:
-        if not (routes := self._settings.run_routes):
+        if not self._settings.run_routes:
             return 0
-        await self._workflows.wait_for_room()
-        connection = self._connection
-        rows = await connection.store.due_runs(routes, agenda.horizon, _PAGE)
-        if len(rows) == _PAGE:
-            agenda.expect(rows[-1].due)  # More may be due by then.
+        connection, workflows = self._connection, self._workflows
+        routes, horizon, rows = workflows.routes_with_room(), agenda.horizon, []
+        if routes:
+            rows = await connection.store.due_runs(routes, horizon, _PAGE, workflows.in_hand(routes))
+        if is_full := len(rows) == _PAGE:
+            agenda.expect(min({row.route: row.due for row in rows}.values()))  # More may be due by then.
+        if is_crowded := len(routes) < len(self._settings.run_routes):
+            agenda.expect(connection.clock.now() + _CROWDED_PAUSE)
+        if is_full or is_crowded:
+            rows += workflows.timers(horizon)
         for row in rows:
             if row.worker not in (None, connection.address):
                 row.due += affinity.PATIENCE  # That worker's own sweeper finds it, and needs no replay.
-        runs = agenda.due_now(sorted(rows, key=attrgetter("due")))
+        by_id = {row.id: row for row in rows}
+        runs = agenda.due_now(sorted(by_id.values(), key=attrgetter("due")))
         for run_id in runs:
-            self._workflows.wake(run_id)
+            workflows.wake(run_id, by_id[run_id].route, is_new=by_id[run_id].worker is None)
         return len(runs)
 
     async def _sweep_schedules(self, agenda: Agenda) -> int:
@@ -85,7 +92,6 @@ class Sweeper:
         if not (routes := self._settings.run_routes):
             return 0
         store = self._connection.store
-        await self._workflows.wait_for_room()
         if expiry := await store.expire_tasks(self._connection.app):
             agenda.expect(expiry)
         tasks = agenda.due_now(await store.due_tasks(routes, agenda.horizon, _PAGE))

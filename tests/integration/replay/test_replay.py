@@ -90,7 +90,7 @@ async def test_dropping_runs_from_memory_runs_no_cleanup_and_logs_nothing(app, c
 
 async def test_idle_runs_leave_memory_oldest_first_once_their_histories_are_too_large(embedded, monkeypatch):
     app, in_memory = embedded.app(), weakref.WeakValueDictionary()
-    monkeypatch.setattr(worker, "MAX_IDLE_BYTES", 250_000)
+    monkeypatch.setattr(worker, "MAX_CACHED_BYTES", 250_000)
 
     @app.workflow
     async def job(number: int, ballast: str) -> None:

@@ -23,8 +23,8 @@ from durabbit.redirects import chance
 from durabbit.runtime import hashing
 from durabbit.telemetry.logs import log
 from durabbit.worker import sweeper
-from durabbit.worker.workflows import affinity, commit, watchdog, worker
-from durabbit.worker.workflows.worker import WorkflowWorker
+from durabbit.worker.workflows import admission, affinity, commit, loading, steps, watchdog, worker
+from durabbit.worker.workflows.steps import Stepper
 from tests.simulation import workflows
 from tests.simulation.world import broker, loops, store
 
@@ -35,8 +35,10 @@ _KNOBS = [
     (scheduler, "TURNS_PER_HISTORY", [1, 3]),
     (commit, "FAIR_SHARE", [1, 2]),
     (commit, "FEW_CHILDREN", [0, 1]),
-    (worker, "MAX_BUSY", [1, 2]),
-    (worker, "MAX_IDLE_BYTES", [0, 2000]),
+    (admission, "MAX_BUSY", [1, 2]),
+    (worker, "MAX_CACHED_BYTES", [0, 2000]),
+    (commit, "TASKS_AT_ONCE", [1]),
+    (loading, "PAGE_EVENTS", [1, 3]),
     (affinity, "MAX_FORWARDED_BYTES", [0]),
     (sweeper, "_PAGE", [1, 2]),
     (watchdog, "_SLICE_SECONDS", [-1.0]),
@@ -63,11 +65,11 @@ def installed(world):
     def host():
         return world.hosts[timeline.current.name]
 
-    def remember(self, started, execution_of=WorkflowWorker._new_execution):
+    def remember(self, started, execution_of=Stepper.new_execution):
         world.executions.append(execution := execution_of(self, started))
         return execution
 
-    async def replay_or_stall(self, run, loaded, replay=WorkflowWorker._replay):
+    async def replay_or_stall(self, run, loaded, replay=Stepper.replay):
         execution = await replay(self, run, loaded)
         if world.strikes("stall", host(), run.run_id):
             raise NondeterminismError(_PLANNED_STALL)
@@ -95,8 +97,8 @@ def installed(world):
         (workflows, "setting", 0),
         (starts, "first_event", in_either_format),
         (asyncio, "Task", loops.Task),
-        (WorkflowWorker, "_replay", replay_or_stall),
-        (WorkflowWorker, "_new_execution", remember),
+        (Stepper, "replay", replay_or_stall),
+        (Stepper, "new_execution", remember),
         (registry, "store_for", lambda url: store.Connection(world, host())),
         (registry, "transport_for", lambda url, wiring: broker.Transport(world, host(), wiring)),
         (pass_tokens, "_linked", _PerProcess(timeline)),
@@ -104,7 +106,7 @@ def installed(world):
         (log, "handlers", [_Listener(world)]),
         (log, "propagate", False),
         (log, "isEnabledFor", lambda level: level >= (logging.INFO if world.tracing else logging.ERROR)),
-        (worker, "_SHARED_SECONDS", world.random.choice([0, worker._SHARED_SECONDS])),
+        (steps, "_SHARED_SECONDS", world.random.choice([0, steps._SHARED_SECONDS])),
         *(
             (owner, name, world.random.choice(small))
             for owner, name, small in _KNOBS
@@ -122,7 +124,7 @@ def installed(world):
 
 def is_cramped():
     """Whether a knob makes work wait in line, and so come late with no fault."""
-    return min(batcher.MAX_ITEMS, worker.MAX_BUSY, sweeper._PAGE) <= 2
+    return min(batcher.MAX_ITEMS, admission.MAX_BUSY, sweeper._PAGE) <= 2
 
 
 @cache

@@ -12,6 +12,7 @@ from durabbit.connection.messages import Answer
 from durabbit.connection.routes import Route
 from durabbit.connection.task_specs import CloseTask, Job, TaskSpec
 from durabbit.definitions.retries import Policy
+from durabbit.diagnostics import antipatterns
 from durabbit.errors import RunClosed
 from durabbit.history import events as ev
 from durabbit.history import limits
@@ -28,6 +29,9 @@ FAIR_SHARE = 64
 FEW_CHILDREN = 8
 """A child begins on the worker that starts it. Any worker starts those of a run that has more than this."""
 _SECONDS_PER_PLACE = 1.0
+_FIRST_CALLS = 32
+"""These have their run's place in a backlog: begun runs end first, and no endless one starves the others."""
+TASKS_AT_ONCE = 500
 
 
 @dataclass(slots=True)
@@ -67,6 +71,7 @@ class StepCommit:
         self.arrivals = arrivals
         self.now = now
         self.had_burst = execution.bursts.worst is not None
+        self.was_large = antipatterns.is_large(execution.length, execution.size)
         self.events: list[ev.Event] = []
         self.tasks: list[StepTask] = []
         self.answers: Sequence[tuple[str, Answer]] = ()
@@ -78,9 +83,14 @@ class StepCommit:
         self._generation = generation
         self._after_grace = 0.0
         self._backlogs: tuple[str, ...] = ()
+        self._unissued: list[tuple[int, tuple[int, ev.Call]]] = []
+        """The calls that have no task yet, last first, each with how many are ahead of it, and its number."""
 
     def fill(self, progress: StepProgress, policy: Policy, after_grace: float) -> None:
-        """Fill in the step from what the code did. Work that a message announces is due at `after_grace`."""
+        """Fill in the step from what the code did. Work that a message announces is due at `after_grace`.
+
+        Of a great many calls, only the first get their tasks, and `issue_more` does the rest.
+        """
         execution, step, self._after_grace = self.execution, self.step, after_grace
         self.events = events = progress.events
         step.takes = 0 if step.skipped_inbox else progress.taken
@@ -160,10 +170,23 @@ class StepCommit:
                 # The copied history has calls under way, whose tasks went with the old run.
                 children = instance.other_runs.started_children()
                 calls |= instance.calls.open | {each.number: each for each in children}
-        for ahead, (number, call) in enumerate(calls.items(), len(instance.calls.open) - len(calls)):
-            self._issue(number, cast(Job, call), ahead, cancelled=instance.activities.was_told(number))
+        if calls:
+            self._unissued = [*enumerate(calls.items(), len(instance.calls.open) - len(calls))][::-1]
+            self.issue_more()
         if told:
             step.cancel_tasks = [task_specs.task_id(step.run_id, each) for each in told if each not in calls]
+
+    @property
+    def is_filled(self) -> bool:
+        """Whether each call has its task."""
+        return not self._unissued
+
+    def issue_more(self) -> None:
+        """Make the next `TASKS_AT_ONCE` tasks."""
+        activities = self.execution.instance.activities
+        for _ in range(min(TASKS_AT_ONCE, len(self._unissued))):
+            ahead, (number, call) = self._unissued.pop()
+            self._issue(number, cast(Job, call), ahead, cancelled=activities.was_told(number))
 
     def _issue(self, number: int | str, job: Job, ahead: int = 0, *, cancelled: bool = False) -> None:
         started, issued = self.execution.started, self.now.timestamp()
@@ -189,6 +212,8 @@ class StepCommit:
         if isinstance(job, ev.ActivityScheduled) and not cancelled:
             task.route = routes.of_activity(self.app, job)
             task.cancel_with_run, task.expires = not job.detached, expiry_of(job, issued, issued)
+            if job.number - started.numbered <= _FIRST_CALLS:
+                task.place = (started.not_before or started.at).timestamp()
             limited = job.limited
             new.starts_here, new.needs_slot = job.local and not limited, True
             new.beyond_broker = limited or ahead >= FAIR_SHARE
@@ -197,11 +222,13 @@ class StepCommit:
             new.starts_here = max(len(self.execution.relatives.children), ahead + 1) <= FEW_CHILDREN
 
     def put_in_backlog(self, new: StepTask) -> None:
-        """Have workers pull a task. They go by `due`, so a run's many tasks let another run's few pass."""
+        """Have workers pull a task. They go by place, so a run's many tasks let another run's few pass."""
         task, route = new.task, Route.parse(new.task.route)
         task.route = str(route if route.limiter else route._replace(kind=routes.DEFERRED))
         task.limiter = route.limiter
         task.due += new.ahead * _SECONDS_PER_PLACE
+        if task.place is not None:
+            task.place += new.ahead * _SECONDS_PER_PLACE
         new.announced = task.route not in self._backlogs
         if new.announced:
             self._backlogs += (task.route,)

@@ -13,6 +13,7 @@ from durabbit.definitions import retries, stored_policies
 from durabbit.history import events as ev
 from durabbit.history import leftovers
 from durabbit.operations import starts
+from durabbit.ports.interrupts import is_from_signal
 from durabbit.ports.store import NewRun
 from durabbit.runtime.execution import Execution
 from durabbit.telemetry.logs import log
@@ -110,7 +111,7 @@ def next_run(
 
 
 def _unseen(message: ev.Input) -> ev.Input:
-    return structs.replace(message, seen=None, upcoming=None, unreceived=None)
+    return structs.replace(message, seen=None, upcoming=None, unreceived=None, heavy=False)
 
 
 def _starting_signal(execution: Execution) -> ev.SignalReceived | None:
@@ -146,9 +147,9 @@ def _retry(
     try:
         policy = declared if started.retry is None else stored_policies.load(started.retry)
         wait = policy.next_wait(instance.error, state, now.timestamp())
-    except KeyboardInterrupt:
-        raise
-    except BaseException:
+    except BaseException as error:
+        if is_from_signal(error):
+            raise
         log.exception("run %r is not retried, because its retry policy raised an exception", started.id)
         return None
     return None if wait is None else (wait, retries.following(state, wait))

@@ -1,25 +1,179 @@
 """Answers queries from the state of a run's code."""
 
+import contextlib
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
 
 from durabbit.connection.messages import Answer, QueryRequest
 from durabbit.connection.notifier import Notifier
 from durabbit.definitions import retries
+from durabbit.errors import NondeterminismError, NotFound, Unavailable
 from durabbit.history import events as ev
+from durabbit.history import stalls
 from durabbit.history.failures import Failure
-from durabbit.ports.store import Loaded
+from durabbit.ports.store import Loaded, StoredRun
 from durabbit.runtime.execution import Execution
 from durabbit.runtime.instance import Instance
 from durabbit.worker.workflows import next_run
+from durabbit.worker.workflows.cached_run import CachedRun
+from durabbit.worker.workflows.loading import Overtaken
+from durabbit.worker.workflows.steps import STALLS, Stepper
+
+_DELETED = Failure(NotFound.__name__, "it has been deleted")
+_CONTINUING = Failure(
+    Unavailable.__name__,
+    "it has called continue_as_new and still waits for its other tasks, so its state lacks the signals that "
+    "have come since. Ask again once it has continued.",
+)
 
 
-def has_step_to_take(loaded: Loaded) -> bool:
+class Queries:
+    """Answers the queries of the runs that it is given. An answer commits nothing."""
+
+    def __init__(self, notifier: Notifier, stepper: Stepper) -> None:
+        self._notifier = notifier
+        self._stepper = stepper
+
+    async def answer(self, run: CachedRun, requests: list[QueryRequest]) -> None:
+        """Answer or refuse each request, unless another worker is trying one. Its sender repeats it."""
+        try:
+            if loaded := await self._catch_up(run):
+                stored, heavy = loaded.run, 0 if loaded.whole else loaded.size
+                if _would_harm(stored):
+                    self._refuse(requests, _stalled(stored.stall))
+                elif heavy or await self._needs_trial(run, stored, requests):
+                    del loaded  # It may wait for long.
+                    await self._answer_apart(run, stored, heavy, requests)
+                else:
+                    await self._answer(run, loaded, requests)
+            else:
+                self._refuse(requests, _DELETED)
+        except Overtaken:
+            self._stepper.unload(run)
+            run.queries[:0] = requests
+        finally:
+            run.leave_seats()
+
+    async def _catch_up(self, run: CachedRun) -> Loaded | None:
+        """Take the steps that the run is owed.
+
+        Looking ahead would spoil the cache, and enter the function with a seed that is not kept.
+        """
+        loaded = await self._stepper.load(run)
+        acknowledged = loaded.run.posted if loaded else 0
+        spare = 2  # The first step of a run that was started by name may only complete its start.
+        while (
+            loaded
+            and spare
+            and _has_step_to_take(before := loaded.run)
+            and not stalls.is_harmful(before.stall)
+        ):
+            await self._stepper.from_store(run)
+            loaded = await self._stepper.load(run)
+            if not (loaded and before.taken < loaded.run.taken < acknowledged):  # A heavy inbox takes many.
+                spare -= 1
+        return loaded
+
+    async def _needs_trial(self, run: CachedRun, stored: StoredRun, requests: list[QueryRequest]) -> bool:
+        """A query that has killed a worker comes again, to a worker that does not have its run in memory."""
+        if stored.losses or any(request.repeated for request in requests):
+            return True
+        return run.execution is None and (await self._stepper.suspects.trials(stored)).deaths > 0
+
+    async def _answer_apart(
+        self, run: CachedRun, stored: StoredRun, heavy: int, requests: list[QueryRequest]
+    ) -> None:
+        stepper, trials = self._stepper, None
+        if heavy:
+            await stepper.sit_to_load(run, heavy)
+        if not heavy or await self._needs_trial(run, stored, requests):
+            trials = await stepper.sit_for_trial(run, stored)
+        if not (loaded := await stepper.load(run)):
+            self._refuse(requests, _DELETED)
+        elif not (loaded.whole or heavy):
+            raise Overtaken
+        elif trials and loaded.now < trials.until:
+            return
+        elif trials and (verdict := stepper.suspects.verdict(loaded.run, trials)):
+            if loaded.run.outcome is None:
+                await stepper.stall(run, loaded, verdict)
+            self._refuse(requests, _stalled(verdict))
+        else:
+            of = "query " + " or ".join(sorted({repr(request.name) for request in requests})[:3])
+            async with stepper.suspects.trial(loaded.run, trials, of) if trials else contextlib.nullcontext():
+                await self._answer(run, loaded, requests)
+
+    async def _answer(self, run: CachedRun, loaded: Loaded, requests: list[QueryRequest]) -> None:
+        stepper, stored, spoiled = self._stepper, loaded.run, True
+        try:
+            execution = await stepper.replay(run, loaded)
+            arrivals = await stepper.arrivals(loaded, execution, whole=True)
+            ahead = bool(arrivals) or not execution.entered
+            if ahead:
+                execution = await self._look_ahead(run, execution, arrivals, ev.moment(loaded.now))
+            instance = execution.instance
+            if instance.mailbox.withholds_signals and execution.ending is None and stored.outcome is None:
+                self._refuse(requests, _CONTINUING)
+            else:
+                await stepper.watchdog.drive(instance, self._call(requests, instance, ev.moment(loaded.now)))
+            spoiled = ahead or instance.loop.halted is not None
+        except STALLS as error:
+            self._refuse(requests, _stalled(error), run.execution.replaying_at if run.execution else None)
+        finally:
+            if spoiled:
+                stepper.unload(run)
+
+    async def _look_ahead(
+        self, run: CachedRun, execution: Execution, arrivals: list[ev.Event], now: datetime
+    ) -> Execution:
+        """Feed the inbox to the code in memory alone, so that the answer holds every acknowledged signal."""
+        stepper = self._stepper
+        while True:
+            execution.instance.journal.quiet = True
+            progress = await stepper.watchdog.drive(execution.instance, execution.advance(arrivals, now))
+            assert progress is not None
+            if not (following := _continuation(execution, run.run_id, arrivals[progress.taken :], now)):
+                return execution
+            successor, arrivals = following
+            execution = run.execution = stepper.new_execution(successor)
+
+    def _call(self, requests: Iterable[QueryRequest], instance: Instance, now: datetime) -> Iterator[None]:
+        """Call each query's handler and send its answer. Yields after each, so that other work can run."""
+        for request in requests:
+            refused = request.name not in instance.mailbox.queries
+            value = instance.query(request.name, now)
+            if isinstance(value, Failure):
+                answer = Answer(request.request_id, failure=value, refused=refused)
+            else:
+                answer = Answer(request.request_id, value)
+            self._notifier.send(request.reply_to, answer)
+            yield
+
+    def _refuse(
+        self, requests: Iterable[QueryRequest], failure: Failure, mismatch_at: int | None = None
+    ) -> None:
+        for request in requests:
+            refusal = Answer(request.request_id, failure=failure, refused=True, mismatch_at=mismatch_at)
+            self._notifier.send(request.reply_to, refusal)
+
+
+def _has_step_to_take(run: StoredRun) -> bool:
     """Whether the run is open, and has arrivals or has never taken a step."""
-    return loaded.run.outcome is None and (bool(loaded.inbox) or loaded.run.seq == loaded.run.base + 1)
+    return run.outcome is None and (run.posted > run.taken or run.seq == run.base + 1)
 
 
-def continuation(
+def _would_harm(run: StoredRun) -> bool:
+    """Whether an answer would run the very code for which the run is stalled."""
+    if run.outcome is not None or run.stall is None or not stalls.is_harmful(run.stall):
+        return False
+    return _has_step_to_take(run) or not run.stall.startswith(stalls.TOO_LARGE)
+
+
+def _stalled(cause: object) -> Failure:
+    return Failure(NondeterminismError.__name__, f"it is stalled: {cause}")
+
+
+def _continuation(
     execution: Execution, run_id: str, rest: Sequence[ev.Event], now: datetime
 ) -> tuple[ev.RunStarted, list[ev.Event]] | None:
     """The history that follows one that has continued as new, with its arrivals. None if it has none."""
@@ -29,26 +183,3 @@ def continuation(
     assert successor is not None
     arrivals = [*next_run.inheritance(execution, successor, now), *rest]
     return (successor, arrivals) if arrivals else None
-
-
-def answer(
-    notifier: Notifier, requests: Iterable[QueryRequest], instance: Instance, now: datetime
-) -> Iterator[None]:
-    """Call each query's handler and send its answer. Yields after each, so that other work can run."""
-    for request in requests:
-        refused = request.name not in instance.mailbox.queries
-        value = instance.query(request.name, now)
-        if isinstance(value, Failure):
-            notifier.send(request.reply_to, Answer(request.request_id, failure=value, refused=refused))
-        else:
-            notifier.send(request.reply_to, Answer(request.request_id, value))
-        yield
-
-
-def refuse(
-    notifier: Notifier, requests: Iterable[QueryRequest], failure: Failure, mismatch_at: int | None = None
-) -> None:
-    """Tell the senders of queries why the run cannot answer."""
-    for request in requests:
-        refusal = Answer(request.request_id, failure=failure, refused=True, mismatch_at=mismatch_at)
-        notifier.send(request.reply_to, refusal)

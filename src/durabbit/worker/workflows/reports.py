@@ -3,10 +3,10 @@
 import logging
 from collections.abc import Iterator
 
-from durabbit.diagnostics import findings
+from durabbit.diagnostics import antipatterns, findings
 from durabbit.diagnostics.findings import Finding
 from durabbit.history import events as ev
-from durabbit.history import leftovers, limits
+from durabbit.history import leftovers
 from durabbit.runtime.journal import Interval
 from durabbit.telemetry import metrics, names, spans
 from durabbit.telemetry.logs import RunLog, fields_of, log
@@ -35,8 +35,8 @@ def _new_findings(commit: StepCommit) -> list[Finding]:
     if isinstance(execution.ending, ev.RunContinued) and commit.successor:
         if (cron := commit.successor.cron) and cron.continued == 1:
             found.append(findings.continue_as_new_in_cron(cron))
-    elif execution.length - len(commit.events) < limits.CONTINUE_AS_NEW_EVENTS <= execution.length:
-        found.append(findings.large_history(execution.length))
+    elif antipatterns.is_large(execution.length, execution.size) and not commit.was_large:
+        found.append(findings.large_history(execution.length, execution.size))
     owed = mail.owed if (mail := execution.instance.mail) else {}
     may_have_left = commit.step.outcome and (owed or not commit.step.skipped_inbox)
     if may_have_left and (left := leftovers.unreceived(commit.events, owed)):

@@ -1,0 +1,18 @@
+"""The stalls of runs whose code harms its worker. A stall is stored as text, so each is known by a phrase."""
+
+LOOPING = "workflow code ran for more than"
+TOO_LARGE = "a step is too large"
+KILLING = "the run's code kills its worker"
+
+
+def is_harmful(stall: str | None) -> bool:
+    """Whether the stall is of one of these kinds, so that trying the run again costs other runs."""
+    return stall is not None and stall.startswith((LOOPING, TOO_LARGE, KILLING))
+
+
+def too_large(why: str) -> str:
+    """The stall of a run whose step cannot be built, stored or read."""
+    return (
+        f"{TOO_LARGE}: {why}. Nothing of it has been stored or started. Bound the fan-out with "
+        "durabbit.batch(fn, items, limit=20), or pass references to large values in place of the values."
+    )

@@ -1,0 +1,59 @@
+"""The record of one run in a worker's memory."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from durabbit.connection.messages import QueryRequest
+from durabbit.runtime.execution import Execution
+from durabbit.worker.results import TaskResult
+from durabbit.worker.workflows.seats import Seats
+
+
+@dataclass(eq=False, slots=True)
+class CachedRun:
+    """A run in a worker's memory: its code, its position in the store, and its news."""
+
+    run_id: str
+    route: str = ""
+    execution: Execution | None = None
+    """None while it is unloaded."""
+    generation: int = 0
+    seq: int = 0
+    taken: int = 0
+    due: float | None = None
+    """When its latest step left it due."""
+    opening_bytes: int = 0
+    """Those of its history's first event."""
+    counted: int = 0
+    """How much of its size the cache has counted."""
+    claimed_at: float = 0.0
+    """When this worker last asked for its lease."""
+    shared_until: float = 0.0
+    """Until when to expect other workers to take steps of this run."""
+    signalled_until: float = 0.0
+    """Until when to expect signals or updates in its inbox."""
+    refused_ends: int = 0
+    """How many final steps in a row the store has refused."""
+    step_bytes: int = 0
+    """How large its next step had grown when it found no seat, and was dropped."""
+    reads_whole_inbox: bool = False
+    """Set when a step on a part of its inbox has tried to end the run."""
+    seats: dict[str, Seats] = field(default_factory=dict)
+    """Where it has a seat, by what for."""
+    recording: Sequence[TaskResult] = ()
+    """The results in the step that is under way."""
+
+    adopted: bool = False
+    woken: bool = False
+    results: list[TaskResult] = field(default_factory=list)
+    queries: list[QueryRequest] = field(default_factory=list)
+
+    @property
+    def size(self) -> int:
+        """The bytes of the history that its code has been fed."""
+        return self.opening_bytes + self.execution.size if self.execution else 0
+
+    def leave_seats(self) -> None:
+        """Give up every seat that it has."""
+        while self.seats:
+            self.seats.popitem()[1].leave()
