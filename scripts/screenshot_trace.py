@@ -20,7 +20,7 @@ from opentelemetry import trace
 from playwright.sync_api import sync_playwright
 
 import durabbit
-from durabbit.cli.exporting import exporting
+from durabbit.telemetry.exporting import exporting
 from examples import demo
 from scripts.chromium import launch_options
 from scripts.installers import install

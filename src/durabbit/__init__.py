@@ -18,6 +18,7 @@ from durabbit.diagnostics.findings import Finding
 from durabbit.errors import (
     ActivityFailed,
     AlreadyStarted,
+    AttemptCrashed,
     AttemptTimeout,
     BatchFailed,
     CommandRefused,
@@ -84,6 +85,7 @@ __all__ = [
     "ActivityFailed",
     "AlreadyStarted",
     "App",
+    "AttemptCrashed",
     "AttemptTimeout",
     "BatchFailed",
     "CancelMode",

@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any, ParamSpec, Protocol, TypeVar, Unpack, cast, overload
 
+from durabbit import cpython
 from durabbit.batches.api import PART
 from durabbit.client.bridge import Bridge
 from durabbit.client.client import Client
@@ -43,6 +44,7 @@ from durabbit.values import (
     seconds,
     token_handling_of,
 )
+from durabbit.worker import isolation
 from durabbit.worker.settings import Settings
 from durabbit.worker.worker import Worker
 
@@ -95,6 +97,7 @@ class App:
             kept_for,
             token_handling_of(token_handling),
             ActionExtension,
+            owner=self,
         )
 
     def __repr__(self) -> str:
@@ -113,6 +116,8 @@ class App:
 
     def activity(self, function: Any = None, /, **options: Any) -> Any:
         """Declare an activity: any callable. One that is not async is called in a thread."""
+        if options.get("process"):
+            self._catalog_.note_declaration(cpython.frame_at(1))
 
         def declare(function: Callable[..., Any]) -> Activity[..., Any]:
             activity: Activity[..., Any] = Activity(
@@ -176,6 +181,7 @@ class App:
         settings = declared(WorkflowSettings(name=identifier(name, "a machine's name")), options)
         machine: Machine[Any] = Machine(settings, data, handling, self._activity_of)
         self._catalog_.add(machine)
+        self._catalog_.note_declaration(cpython.frame_at(1))
         return machine
 
     def _activity_of(self, function: Callable[..., Any]) -> Activity[..., Any]:
@@ -183,21 +189,27 @@ class App:
         return known if known and known._function_ is function else self.activity(function)
 
     def lifespan(self, function: LifespanT) -> LifespanT:
-        """Declare an async generator that each worker runs once. It yields a resource, or a tuple of them."""
+        """Declare an async generator that yields a resource, or a tuple of them.
+
+        Each worker runs it once, and so does each process that it starts for activities.
+        """
         if not inspect.isasyncgenfunction(generator := cast(Any, function)):
             raise ConfigurationError("@app.lifespan goes on an `async def` that yields once")
         self._catalog_.lifespans.append(asynccontextmanager(generator))
+        self._catalog_.note_declaration(cpython.frame_at(1))
         return function
 
     def converter(self, kind: type[R], *, encode: Callable[[R], object], decode: Callable[[Any], R]) -> None:
         """Let a type of your own into payloads. `encode` gives a JSON value, and `decode` takes that."""
         self._catalog_.coding.converters.add(kind, encode, decode)
+        self._catalog_.note_declaration(cpython.frame_at(1))
 
     def include(self, other: "App") -> None:
         """Take in the definitions that another app has now."""
         if not isinstance(other, App):
             raise ConfigurationError(f"include takes another durabbit.App, not {quoted(other)}")
         self._catalog_.include(other._catalog_)
+        self._catalog_.note_declaration(cpython.frame_at(1))
 
     @asynccontextmanager
     async def connect(self, *, store: str | None = None, broker: str | None = None) -> AsyncIterator[Client]:
@@ -226,22 +238,47 @@ class App:
         cache: int | None = None,
         step_timeout: Duration | None = None,
         build: str | None = None,
+        activity_processes: int | None = None,
+        process_attempts: int | None = None,
+        process_memory: int | None = None,
     ) -> AsyncIterator[Client]:
         """Run a worker in this process, and give a client. It waits for a store that is not up yet."""
-        settings = Settings.of(self._catalog_, queues, concurrency, lease, grace, cache, step_timeout, build)
+        settings = Settings.of(
+            self._catalog_,
+            queues=queues,
+            concurrency=concurrency,
+            lease=lease,
+            grace=grace,
+            cache=cache,
+            step_timeout=step_timeout,
+            build=build,
+            activity_processes=activity_processes,
+            process_attempts=process_attempts,
+            process_memory=process_memory,
+        )
+        async with self._worker_(settings, store, broker) as worker:
+            yield worker.client
+
+    @asynccontextmanager
+    async def _worker_(
+        self, settings: Settings, store: str | None, broker: str | None
+    ) -> AsyncIterator[Worker]:
+        """Run a worker with these settings, and give the worker itself."""
         connection = self._connection_to_(store, broker)
         async with connection.opened(wait=True):
-            client = Client(self._catalog_, connection)
-            async with Worker(self._catalog_, connection, client, settings).running(self._broker_url(broker)):
-                yield client
+            worker = Worker(self._catalog_, connection, Client(self._catalog_, connection), settings)
+            with isolation.from_activities():
+                async with worker.running(self._broker_url(broker), self._store_url(store)):
+                    yield worker
 
     def _connection_to_(self, store: str | None, broker: str | None) -> Connection:
         """A connection, not yet open, to these servers or else to those of the environment or the app."""
         self._catalog_.check()
-        store = _first_given(store, os.environ.get("DURABBIT_STORE"), self._store, DEFAULT_STORE)
-        broker = self._broker_url(broker)
-        transport = partial(registry.transport_for, broker)
-        return Connection.to(self.name, registry.store_for(store), transport, Clock())
+        transport = partial(registry.transport_for, self._broker_url(broker))
+        return Connection.to(self.name, registry.store_for(self._store_url(store)), transport, Clock())
+
+    def _store_url(self, store: str | None) -> str:
+        return _first_given(store, os.environ.get("DURABBIT_STORE"), self._store, DEFAULT_STORE)
 
     def _broker_url(self, broker: str | None) -> str:
         return _first_given(broker, os.environ.get("DURABBIT_BROKER"), self._broker, NO_BROKER)

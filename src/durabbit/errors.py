@@ -197,6 +197,10 @@ class WorkerLost(Error):
     """What a retry policy sees for an attempt whose lease ended."""
 
 
+class AttemptCrashed(Error):
+    """What a retry policy sees for an attempt with `process=True` whose process died. It says how."""
+
+
 class AttemptTimeout(Error, TimeoutError):
     """What a retry policy sees for an attempt that passed its `timeout`."""
 

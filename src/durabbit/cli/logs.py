@@ -45,8 +45,8 @@ class TextFormatter(logging.Formatter):
         fields = " ".join(f"{key}={value}" for key, value in _fields(record).items())
         message = f"{record.getMessage()} ({fields})" if fields else record.getMessage()
         lines = [f"{self.formatTime(record)} {record.levelname:<7} {source}: {message}"]
-        if record.exc_info:
-            lines += self.formatException(record.exc_info).split("\n")
+        if exception := _exception(self, record):
+            lines += exception.split("\n")
         if record.stack_info:
             lines += record.stack_info.split("\n")
         return "\n    ".join(text.escaped(text.without_passwords(line)) for line in lines)
@@ -64,7 +64,7 @@ class JsonFormatter(logging.Formatter):
             "pid": record.process,
             "message": _plain(record.getMessage()),
             **_fields(record),
-            "exception": _plain(self.formatException(record.exc_info)) if record.exc_info else None,
+            "exception": _plain(_exception(self, record)),
             "stack": _plain(record.stack_info),
             "extra": extra or None,
         }
@@ -99,6 +99,11 @@ def _name_the_attempt(record: logging.LogRecord) -> bool:
     if not hasattr(record, "durabbit") and (fields := attempt_fields.get(dict)()):
         record.durabbit = fields
     return True
+
+
+def _exception(formatter: logging.Formatter, record: logging.LogRecord) -> str | None:
+    """A record from an activity process has only the text."""
+    return formatter.formatException(record.exc_info) if record.exc_info else record.exc_text
 
 
 def _fields(record: logging.LogRecord) -> dict[str, object]:

@@ -14,10 +14,11 @@ from typing import Annotated, Any, Concatenate, TypeAlias
 import typer
 
 from durabbit.app import App
-from durabbit.cli import exporting, text
+from durabbit.cli import text
 from durabbit.cli.logs import LogLevel, log_to_stderr
 from durabbit.client.client import Client
 from durabbit.errors import ConfigurationError, Error, NotFound
+from durabbit.telemetry import exporting
 
 AppOption: TypeAlias = Annotated[
     str | None,

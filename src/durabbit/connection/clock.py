@@ -37,6 +37,10 @@ class Clock:
         """Correct the offset. The store read its clock between `asked`, an uptime, and now."""
         self._offset = min(max(self._offset, store_time - self.uptime()), store_time - asked)
 
+    def set(self, store_time: float) -> None:
+        """Take the time from a process that reads the store's."""
+        self._offset = store_time - self.uptime()
+
     def now(self) -> float:
         """The store's time in epoch seconds."""
         return self.uptime() + self._offset

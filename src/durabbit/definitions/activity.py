@@ -36,12 +36,13 @@ class Activity(Definition[ActivitySettings], Generic[P, R]):
     def options(self, **options: Unpack[ActivityOptions]) -> Self:
         """Return a copy of this activity with other options.
 
-        It takes the options of `@app.activity` except `raises`, which belongs on the decorator.
+        It takes the options of `@app.activity` except `raises` and `process`, which belong on the decorator.
         """
-        if "raises" in options:
-            raise ConfigurationError(
-                f"the raises of {self.name!r} belongs on its decorator, where its worker can read it"
-            )
+        for option in ("raises", "process"):
+            if option in options:
+                raise ConfigurationError(
+                    f"the {option} of {self.name!r} belongs on its decorator, where its worker can read it"
+                )
         changed = self._with(options)
         changed._check_options_(options)
         return changed

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field, replace
+from types import FrameType
 from typing import Any
 
 from durabbit.definitions.activity import Activity
@@ -30,12 +31,22 @@ class Catalog:
     lifespans: list[Callable[[], AbstractAsyncContextManager[object]]] = field(default_factory=list)
     gateways: dict[Opener, list[object]] = field(default_factory=dict)
     """What opens each gateway, with its parts, which are its adapter's own."""
+    owner: object = field(default_factory=object, repr=False, compare=False)
+    """The app. An activity process finds the catalog by the module that holds that."""
+    included: list["Catalog"] = field(default_factory=list, repr=False, compare=False)
+    declared_in: dict[str, None] = field(default_factory=dict)
+    """The modules whose import has added what an activity process needs."""
     _programs: dict[str, Program] = field(default_factory=dict, init=False)
 
     @property
     def definitions(self) -> list[Activity[..., Any] | Workflow[..., Any]]:
         """All the activities and workflows."""
         return [*self.activities.values(), *self.workflows.values()]
+
+    @property
+    def process_activities(self) -> dict[str, Activity[..., Any]]:
+        """The activities with `process=True`."""
+        return {name: each for name, each in self.activities.items() if each._settings_.process}
 
     @property
     def queues(self) -> list[str]:
@@ -58,12 +69,22 @@ class Catalog:
 
     def include(self, other: "Catalog") -> None:
         """Take in another app's definitions, converters, lifespans and gateways."""
+        self.included.append(other)
         for definition in other.definitions:
             self.add(definition)
         self.coding.converters.include(other.coding.converters)
         self.lifespans.extend(each for each in other.lifespans if each not in self.lifespans)
         for opener, parts in other.gateways.items():
             self.gateways[opener] = list(dict.fromkeys([*self.gateways.get(opener, ()), *parts]))
+
+    def note_declaration(self, caller: FrameType) -> None:
+        """Note the module whose import has led to this call. A script's own functions count as its import."""
+        frame: FrameType | None = caller
+        while frame and frame.f_code.co_name != "<module>":
+            frame = frame.f_back
+        name = frame.f_globals.get("__name__") if frame else None
+        if name and (name != "__main__" or caller.f_globals.get("__name__") == name):
+            self.declared_in[name] = None
 
     def check(self) -> None:
         """Raise `ConfigurationError` if a definition is wrong."""

@@ -51,6 +51,7 @@ class ActivityOptions(TypedDict, total=False):
     limit: int | None
     rate: float | None
     local: bool
+    process: bool
 
 
 class RunOptions(TypedDict, total=False):
@@ -102,6 +103,7 @@ class ActivitySettings(_Settings):
     limit: int | None = None
     rate: float | None = None
     local: bool = False
+    process: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -213,6 +215,7 @@ _CHECKS: dict[str, _Check] = {
     "limit": _optional(count),
     "rate": _optional(per_second),
     "local": _flag,
+    "process": _flag,
     "labels": labels,
     "cancel": partial(choice, CancelMode),
     "if_running": partial(choice, IfRunning),

@@ -7,6 +7,7 @@ from durabbit.definitions.activity import Activity
 from durabbit.definitions.catalog import Catalog
 from durabbit.definitions.messages import Signal, as_signal
 from durabbit.definitions.workflow import Workflow
+from durabbit.errors import ConfigurationError
 from durabbit.ports.gateway import Opener
 
 
@@ -20,6 +21,10 @@ class CatalogRegistrar:
         self._catalog.gateways.setdefault(opener, []).extend(parts)
 
     def mark_remote(self, activity: Activity[..., Any]) -> None:
+        if activity._settings_.process:
+            raise ConfigurationError(
+                f"{activity.name!r} cannot take `process`, since another program runs it"
+            )
         activity._is_remote_ = True
 
     def options_given(self, workflow: Workflow[..., Any]) -> frozenset[str]:

@@ -29,4 +29,5 @@ cancel_latency = _durations("durabbit.cancel.latency", "From a cancel to its del
 backlog = _meter.create_gauge("durabbit.backlog", "{task}", "Activity tasks that no worker holds")
 stalled_runs = _meter.create_gauge("durabbit.runs.stalled", "{run}", "The app's runs that are stalled")
 slots_used = _meter.create_gauge("durabbit.slots.used", "{slot}", "This worker's slots that are in use")
+hung_attempts = _meter.create_gauge("durabbit.attempts.hung", "{attempt}", "Given up, and still running")
 slots_limit = _meter.create_gauge("durabbit.slots.limit", "{slot}", "This worker's concurrency")

@@ -72,6 +72,12 @@ def make_current(span: Span) -> None:
         context.attach(trace.set_span_in_context(span))
 
 
+def continue_from(parent: Carrier | None) -> None:
+    """Make another process's span the current one, for the rest of this task or thread."""
+    if parent:
+        make_current(_span_of(parent))
+
+
 def carrier_of(span: Span) -> Carrier | None:
     if not span.get_span_context().is_valid:
         return None

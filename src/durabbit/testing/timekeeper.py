@@ -10,6 +10,7 @@ from durabbit.history import events as ev
 from durabbit.testing.clock import ManualClock
 from durabbit.worker.activities.chunks import ChunkPause
 from durabbit.worker.activities.leases import Claim
+from durabbit.worker.processes.attempt import ProcessAttempt
 from durabbit.worker.settings import Settings
 from durabbit.worker.worker import Worker
 
@@ -90,13 +91,19 @@ class Timekeeper:
     def _is_idle(self) -> bool:
         worker, now = self._worker, time.monotonic()
         attempts = [(claim, claim.cancelled) for claim in worker.activities.running]
-        self._first_seen = {attempt: self._first_seen.get(attempt, now) for attempt in attempts}
+        begun = [attempt for attempt in attempts if not _awaits_process(attempt[0])]
+        self._first_seen = {attempt: self._first_seen.get(attempt, now) for attempt in begun}
         return (
             worker.activities.is_settled
             and worker.workflows.idle
             and not (self._connection.notifier.outbox.busy or worker.deliveries)
+            and not worker.activities.executor.processes.is_starting
             and all(
                 isinstance(claim.running, ChunkPause) or now - since > PATIENCE
                 for (claim, _), since in self._first_seen.items()
             )
         )
+
+
+def _awaits_process(claim: Claim) -> bool:
+    return isinstance(claim.running, ProcessAttempt) and claim.running.is_waiting

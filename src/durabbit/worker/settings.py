@@ -1,5 +1,6 @@
 """A worker's settings, and the routes that it serves."""
 
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -14,6 +15,9 @@ LEASE = 30.0
 GRACE = 10.0
 CACHE = 2000
 STEP_TIMEOUT = 10.0
+PROCESS_ATTEMPTS = 1000
+PROCESS_MEMORY = 1024
+_FEWEST_PROCESSES = 4
 _STEP_LEASE = 10.0
 
 
@@ -28,10 +32,16 @@ class Settings:
     cache: int
     step_timeout: float
     build: str
+    activity_processes: int
+    process_attempts: int
+    process_memory: int
+    """In MiB."""
     run_routes: list[str]
     activity_routes: list[str]
     deferred_routes: list[str]
     limited_routes: list[str]
+    process_routes: frozenset[str]
+    """Those of the three kinds above whose attempts each need an activity process."""
     forces_replays: bool = False
     """Whether to drop runs from memory between steps, as the test environment does."""
 
@@ -56,6 +66,9 @@ class Settings:
         cache: int | None = None,
         step_timeout: Duration | None = None,
         build: str | None = None,
+        activity_processes: int | None = None,
+        process_attempts: int | None = None,
+        process_memory: int | None = None,
     ) -> "Settings":
         """Check the settings that a user has given, and fill in the defaults."""
         given = catalog.queues if queues is None else [queues] if isinstance(queues, str) else queues
@@ -66,16 +79,33 @@ class Settings:
         def routes_of(kind: str, names: Iterable[str]) -> list[str]:
             return [routes.route(catalog.app, queue, kind, name) for name in names for queue in served]
 
+        def counted(given: int | None, default: int, what: str) -> int:
+            return default if given is None else count(given, what)
+
+        kinds = routes.ACTIVITIES, routes.DEFERRED, routes.LIMITED
         return cls(
             queues=served,
-            concurrency=CONCURRENCY if concurrency is None else count(concurrency, "concurrency"),
+            concurrency=counted(concurrency, CONCURRENCY, "concurrency"),
             lease=LEASE if lease is None else seconds(lease, "lease"),
             grace=GRACE if grace is None else seconds(grace, "grace", zero=True),
             cache=CACHE if cache is None else count(cache, "cache", least=0),
             step_timeout=STEP_TIMEOUT if step_timeout is None else seconds(step_timeout, "step_timeout"),
             build=builds.build_of(catalog, build),
+            activity_processes=counted(
+                activity_processes, max(_cores(), _FEWEST_PROCESSES), "activity_processes"
+            ),
+            process_attempts=counted(process_attempts, PROCESS_ATTEMPTS, "process_attempts"),
+            process_memory=counted(process_memory, PROCESS_MEMORY, "process_memory"),
             run_routes=routes_of(routes.RUNS, catalog.workflows),
             activity_routes=routes_of(routes.ACTIVITIES, catalog.activities),
             deferred_routes=routes_of(routes.DEFERRED, catalog.activities),
             limited_routes=routes_of(routes.LIMITED, catalog.activities),
+            process_routes=frozenset(
+                route for kind in kinds for route in routes_of(kind, catalog.process_activities)
+            ),
         )
+
+
+def _cores() -> int:
+    """Those that this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

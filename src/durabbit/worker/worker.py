@@ -28,6 +28,7 @@ from durabbit.telemetry import metrics
 from durabbit.telemetry.logs import log
 from durabbit.worker import collector
 from durabbit.worker.activities.host import WorkerHost
+from durabbit.worker.activities.runner import enter_lifespans
 from durabbit.worker.activities.worker import ActivityWorker
 from durabbit.worker.agenda import Agendas
 from durabbit.worker.deliveries import unpack
@@ -51,7 +52,7 @@ class Worker:
         connection = connection.retrying
         self._catalog = catalog
         self._connection = connection
-        self._client = client
+        self.client = client
         self._settings = settings
         self._run_routes = frozenset(settings.run_routes)
         self._resources: list[object] = []
@@ -74,12 +75,17 @@ class Worker:
     # Starting and stopping
 
     @contextlib.asynccontextmanager
-    async def running(self, broker: str | None = None) -> AsyncIterator[None]:
-        """Work for the length of the block. Without a broker's URL, as in tests, no gateway is opened."""
+    async def running(self, broker: str | None = None, store: str | None = None) -> AsyncIterator[None]:
+        """Work for the length of the block.
+
+        Without the servers' URLs, as in tests, it opens no gateway and starts no process ahead of need.
+        """
+        processes = self.activities.executor.processes
         async with contextlib.AsyncExitStack() as stack:
-            for lifespan in self._catalog.lifespans:
-                yielded = await stack.enter_async_context(lifespan())
-                self._resources.extend(yielded if type(yielded) is tuple else [yielded])
+            await stack.enter_async_context(processes.running(self._settings, store))
+            await enter_lifespans(self._catalog, stack, self._resources)
+            if store:
+                await processes.start_one()
             stack.enter_context(self.workflows.watchdog)
             stack.enter_context(collector.relaxed())
             stack.push_async_callback(self._halt)
@@ -94,7 +100,7 @@ class Worker:
     async def _open_gateways(self, stack: contextlib.AsyncExitStack, broker: str) -> None:
         catalog, activities = self._catalog, self.activities
         host = WorkerHost(
-            catalog.app, broker, catalog.coding.max_payload, self._client, activities.settle_reply
+            catalog.app, broker, catalog.coding.max_payload, self.client, activities.settle_reply
         )
         for opened, parts in catalog.gateways.items():
             activities.remote.gateways.append(gateway := await stack.enter_async_context(opened(host, parts)))

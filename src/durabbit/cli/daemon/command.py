@@ -10,7 +10,15 @@ from durabbit.cli.daemon.health import LOOPBACK
 from durabbit.cli.daemon.orders import Orders
 from durabbit.cli.logs import LogFormat, LogLevel
 from durabbit.cli.target import BuildOption, Target, targeted
-from durabbit.worker.settings import CACHE, CONCURRENCY, GRACE, LEASE, STEP_TIMEOUT
+from durabbit.worker.settings import (
+    CACHE,
+    CONCURRENCY,
+    GRACE,
+    LEASE,
+    PROCESS_ATTEMPTS,
+    PROCESS_MEMORY,
+    STEP_TIMEOUT,
+)
 
 commands = typer.Typer()
 
@@ -36,6 +44,16 @@ def worker(
         float, duration_option("How long workflow code may run without waiting.")
     ] = STEP_TIMEOUT,
     build: BuildOption = None,
+    activity_processes: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="For process=True, in each. By default one a core, and at least 4."),
+    ] = None,
+    process_attempts: Annotated[
+        int, typer.Option(metavar="N", help="Attempts after which an activity process is replaced.")
+    ] = PROCESS_ATTEMPTS,
+    process_memory: Annotated[
+        int, typer.Option(metavar="MIB", help="Peak memory after which an activity process is replaced.")
+    ] = PROCESS_MEMORY,
     log_format: Annotated[
         LogFormat | None,
         typer.Option(case_sensitive=False, envvar="DURABBIT_LOG_FORMAT", help="By default, text."),
@@ -59,6 +77,9 @@ def worker(
         cache=cache,
         step_timeout=step_timeout,
         build=build,
+        activity_processes=activity_processes,
+        process_attempts=process_attempts,
+        process_memory=process_memory,
         log_level=log_level,
         log_format=log_format,
         health=None if health_port is None else (health_host.strip(), health_port),

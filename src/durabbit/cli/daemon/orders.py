@@ -19,6 +19,9 @@ class Orders(Struct, frozen=True, kw_only=True):
     cache: int
     step_timeout: float
     build: str | None
+    activity_processes: int | None
+    process_attempts: int
+    process_memory: int
     log_level: LogLevel | None
     log_format: LogFormat | None
     health: tuple[str, int] | None

@@ -13,7 +13,7 @@ from contextlib import AbstractAsyncContextManager, AsyncExitStack, closing, sup
 from functools import partial
 
 from durabbit.app import App
-from durabbit.cli import exporting, restart, seeding
+from durabbit.cli import restart, seeding
 from durabbit.cli.daemon import health, prelude
 from durabbit.cli.daemon.health import Question
 from durabbit.cli.daemon.orders import Orders
@@ -21,6 +21,7 @@ from durabbit.cli.logs import LogLevel, log_to_stderr
 from durabbit.cli.restart import STOP_SIGNALS
 from durabbit.client.client import Client
 from durabbit.errors import Unavailable
+from durabbit.telemetry import exporting
 from durabbit.telemetry.logs import log
 
 _STRAGGLER_SECONDS = 2
@@ -110,6 +111,9 @@ def _serve_app(app: App, orders: Orders, endpoints: health.Endpoints, lifeline: 
         cache=orders.cache,
         step_timeout=orders.step_timeout,
         build=orders.build,
+        activity_processes=orders.activity_processes,
+        process_attempts=orders.process_attempts,
+        process_memory=orders.process_memory,
     )
     log_to_stderr(orders.log_level, orders.log_format, default=LogLevel.INFO, show_pid=lifeline is not None)
     loops = importlib.import_module("uvloop") if importlib.util.find_spec("uvloop") else asyncio

@@ -7,6 +7,7 @@ import asyncio
 import contextlib
 import inspect
 import threading
+import traceback
 from collections.abc import Callable
 from contextvars import Context
 from dataclasses import dataclass
@@ -16,12 +17,16 @@ from typing import Any
 
 from durabbit.connection.clock import Alarm, Clock
 from durabbit.history import events as ev
+from durabbit.ports import forks
+from durabbit.ports.interrupts import is_from_signal
 from durabbit.tokens import CancellationToken
 from durabbit.values import CancelMode
 from durabbit.worker.activities.threads import Threads
 
-_TASK_WIND_DOWN = 3.0
+WIND_DOWN_SECONDS = 3.0
+"""How long a function that can be interrupted gets to end when its worker stops."""
 _THREAD_WIND_DOWN = 0.25
+_MAY_RESUME = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
 class Stop(Enum):
@@ -46,6 +51,21 @@ class Ended:
     given_up: bool = False
     """The function was stopped, and is still running."""
 
+    def close(self) -> None:
+        """Free the error's frames and their locals now. In cycles, they would wait for the collector."""
+        errors, self.error, self.value = [] if self.error is None else [self.error], None, None
+        seen = set(map(id, errors))
+        for error in errors:
+            for frame, _ in traceback.walk_tb(error.__traceback__):
+                if not frame.f_code.co_flags & _MAY_RESUME:
+                    with contextlib.suppress(RuntimeError):  # It is still running.
+                        frame.clear()
+            members = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
+            for each in (error.__cause__, error.__context__, *members):
+                if each is not None and id(each) not in seen:
+                    seen.add(id(each))
+                    errors.append(each)
+
 
 class Attempt:
     """A call of the user's function, which can be stopped and, if it will not stop, given up.
@@ -65,8 +85,10 @@ class Attempt:
     _task: asyncio.Task[Ended] | None = None
     _exited: asyncio.Future[None] | None = None
 
-    def __init__(self, call: ev.ActivityScheduled, clock: Clock) -> None:
-        self.loop = asyncio.get_running_loop()
+    def __init__(
+        self, call: ev.ActivityScheduled, clock: Clock, loop: asyncio.AbstractEventLoop | None = None
+    ) -> None:
+        self.loop = loop or asyncio.get_running_loop()
         self.ended: asyncio.Future[Ended] = self.loop.create_future()
         self._call = call
         self._clock = clock
@@ -78,16 +100,15 @@ class Attempt:
         token: CancellationToken = vars(self).setdefault("_token", CancellationToken())
         return token
 
+    @property
+    def task(self) -> asyncio.Task[Ended] | None:
+        """The task in which an async function runs."""
+        return self._task
+
     def set_timeouts(self, total_left: float | None) -> None:
         """Start the clocks of the call's timeouts. `total_left` is what remains of the total one."""
-        call = self._call
-        if total_left is not None:
-            self._set_alarm(total_left, lambda: self.stop(Stop.TOTAL_TIMEOUT, "total_timeout"))
-        if call.timeout is not None:
-            self._set_alarm(call.timeout, lambda: self.stop(Stop.TIMEOUT, "timeout"))
-        if call.heartbeat_timeout is not None:
-            self.last_beat = self._clock.monotonic()
-            self._expect_beat(call.heartbeat_timeout)
+        self._set_total_timeout(total_left)
+        self._set_own_timeouts()
 
     def start_task(self, function: Callable[[], Any], context: Context) -> asyncio.Task[Ended]:
         """Run an async function in a task of its own."""
@@ -133,9 +154,21 @@ class Attempt:
         while self._alarms:
             self._alarms.pop().cancel()
 
+    def _set_total_timeout(self, left: float | None) -> None:
+        if left is not None:
+            self._set_alarm(left, lambda: self.stop(Stop.TOTAL_TIMEOUT, "total_timeout"))
+
+    def _set_own_timeouts(self) -> None:
+        call = self._call
+        if call.timeout is not None:
+            self._set_alarm(call.timeout, lambda: self.stop(Stop.TIMEOUT, "timeout"))
+        if call.heartbeat_timeout is not None:
+            self.last_beat = self._clock.monotonic()
+            self._expect_beat(call.heartbeat_timeout)
+
     def _patience(self, why: Stop) -> float:
         if why is Stop.SHUTDOWN:
-            return min(self._call.cancel_timeout, _TASK_WIND_DOWN if self._task else _THREAD_WIND_DOWN)
+            return min(self._call.cancel_timeout, WIND_DOWN_SECONDS if self._task else _THREAD_WIND_DOWN)
         waited_for = why is Stop.CANCEL or self._call.cancel is CancelMode.WAIT
         return self._call.cancel_timeout if waited_for else 0
 
@@ -162,11 +195,13 @@ class Attempt:
 
     def _call_in_thread(self, function: Callable[[], Any], context: Context) -> bool:
         """Returns whether the thread may be reused: a call cut short may leave anything in its locals."""
-        self.thread = threading.current_thread()
+        self.thread, depth = threading.current_thread(), forks.depth
         try:
             ended = Ended(context.run(function))
         except BaseException as error:
             ended = _raised(error)
+        if forks.depth != depth:
+            forks.leave(ended.error)
         is_clean = ended.error is None and self.stopped is None and not self._interrupted
         with contextlib.suppress(RuntimeError):  # The worker's loop has closed.
             self.loop.call_soon_threadsafe(self._thread_done, ended, context)
@@ -187,6 +222,8 @@ class Attempt:
         self._task, self.is_alive = None, False  # The task's context refers back to this attempt.
         if self._exited:
             self._exited.set_result(None)
+        if self.ended.done():
+            ended.close()
         self._end(ended)
 
     def _end(self, ended: Ended) -> None:
@@ -195,15 +232,20 @@ class Attempt:
 
 
 async def _await_call(function: Callable[[], Any]) -> Ended:
+    depth = forks.depth
     try:
         value = await function()
         while hasattr(type(value), "__await__"):
             value = await value
-        return Ended(value)
-    except (KeyboardInterrupt, GeneratorExit):
-        raise
     except BaseException as error:
+        if forks.depth != depth:
+            forks.leave(error)
+        if isinstance(error, GeneratorExit) or is_from_signal(error):
+            raise
         return _raised(error)
+    if forks.depth != depth:
+        forks.leave(None)
+    return Ended(value)
 
 
 def _raised(error: BaseException) -> Ended:

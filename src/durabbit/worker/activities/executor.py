@@ -1,20 +1,18 @@
 """Starts the attempts of claimed activities, and decides the outcome of each."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextvars import Context
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from msgspec import Raw, structs
 
 from durabbit.client.client import Client
 from durabbit.connection.clock import Clock
-from durabbit.definitions import callables
 from durabbit.definitions.catalog import Catalog
 from durabbit.definitions.direct_calls import current_attempt
 from durabbit.history import events as ev
-from durabbit.history.payloads import Codec
 from durabbit.ports import token_sources
 from durabbit.telemetry import logs, metrics, spans
 from durabbit.worker.activities.attempt import Attempt, Stop
@@ -22,9 +20,10 @@ from durabbit.worker.activities.context import ActivityInfo
 from durabbit.worker.activities.leases import Claim, Leases
 from durabbit.worker.activities.outcome import AttemptOutcome, OutcomeRules, Release, deadline_of
 from durabbit.worker.activities.reports import AttemptReport
-from durabbit.worker.activities.threads import Threads
-
-_DETAILS: Codec[Any] = Codec(Any, "a heartbeat's details")
+from durabbit.worker.activities.runner import Runner
+from durabbit.worker.processes.attempt import ProcessAttempt
+from durabbit.worker.processes.pool import Pool
+from durabbit.worker.processes.protocol import Start
 
 
 class ChunkItem(NamedTuple):
@@ -51,14 +50,13 @@ class Executor:
     def __init__(
         self, catalog: Catalog, clock: Clock, leases: Leases, client: Client, resources: Sequence[object]
     ) -> None:
-        self.implementations: dict[str, Callable[..., Any]] = {}
-        """Functions that run in place of the activities' own, for tests."""
-        self.threads = Threads()
+        self._runner = Runner(catalog, client, resources)
+        self.implementations = self._runner.implementations
+        self.threads = self._runner.threads
+        self.processes = Pool(catalog, client)
         self._catalog = catalog
         self._clock = clock
         self._leases = leases
-        self._client = client
-        self._resources = resources
 
     async def execute(
         self, claim: Claim, *, in_slot: bool, expired: bool, item: ChunkItem | None = None
@@ -96,30 +94,39 @@ class Executor:
             AttemptReport(catalog.app, claim, state.attempt, self._clock).lost()
         if outcome or not in_slot or activity is None:
             return outcome or Release()
-        try:
-            args, kwargs = activity._signature_.decode(stored_args, call.kwargs, catalog.coding)
-        except BaseException as error:  # Not only InvalidPayload: the classes' own checks run here.
-            return rules.refused(error, now)
-        if outcome := rules.starting(now):
-            return outcome
+        if activity._settings_.process and call.name not in self.implementations:
+            return self._start_in_process(claim, rules, key, now)
+        if not isinstance(function := self._runner.bind(rules, now), partial):
+            return function
 
-        attempt, context, report = Attempt(call, self._clock), Context(), None
+        attempt, context, report = Attempt(call, self._clock), Context(), self._report(claim, state.attempt)
         context.run(self._fill_context, claim, attempt, state.attempt, key)
-        if spec.trace or metrics.enabled:
-            report = AttemptReport(catalog.app, claim, state.attempt, self._clock)
+        if report:
             context.run(spans.make_current, report.span)
         if claim.extension and (token := claim.extension.token):
             token_sources.link(token, attempt.token)
-        if parameter := activity._signature_.token_parameter:
-            kwargs[parameter] = attempt.token
-        stand_in = self.implementations.get(call.name)
-        function = partial(activity._function_ if stand_in is None else stand_in, *args, **kwargs)
         claim.begin(attempt)
         attempt.set_timeouts(None if deadline is None else deadline - now)
-        if activity._is_async_ if stand_in is None else callables.is_async(stand_in):
-            attempt.start_task(function, context)
-        else:
-            attempt.start_thread(function, context, self.threads)
+        self._runner.start(activity, function, attempt, context)
+        return Started(claim, attempt, rules, report)
+
+    def _start_in_process(self, claim: Claim, rules: OutcomeRules, key: str, now: float) -> Started:
+        report = self._report(claim, rules.state.attempt)
+        start = Start(
+            run_id=claim.task.run_id,
+            spec=structs.replace(claim.spec, job=structs.replace(claim.call, args=rules.args, chunk=None)),
+            state=rules.state,
+            key=key,
+            details=claim.details,
+            fields=claim.log_fields(rules.state.attempt),
+            span=spans.carrier_of(report.span) if report else None,
+        )
+        attempt = ProcessAttempt(start, self._clock, partial(self._beat, claim))
+        if claim.extension and (token := claim.extension.token):
+            attempt.follow(token)
+        claim.begin(attempt)
+        attempt.set_timeouts(None if rules.deadline is None else rules.deadline - now)
+        self.processes.submit(attempt)
         return Started(claim, attempt, rules, report)
 
     def finish(self, started: Started) -> AttemptOutcome:
@@ -128,13 +135,16 @@ class Executor:
         attempt.clear_timeouts()
         claim.end()
         token = claim.extension.token if claim.extension else None
-        outcome = started.rules.decide_outcome(
-            attempt.ended.result(),
-            attempt.stopped,
-            self._clock.now(),
-            cancelled=claim.cancelled,
-            token_fired=token is not None and token.cancelled,
-        )
+        ended, now, outcome = attempt.ended.result(), self._clock.now(), None
+        if isinstance(attempt, ProcessAttempt):
+            outcome = attempt.decided(started.rules, now, cancelled=claim.cancelled)
+        if outcome is None:
+            fired = token is not None and token.cancelled and not attempt.in_process
+            outcome = started.rules.decide_outcome(
+                ended, attempt.stopped, now, cancelled=claim.cancelled, token_fired=fired
+            )
+        if ended.error is not None:
+            ended.close()
         if report := started.report:
             spans.link(report.span, claim.cancel_trace if attempt.stopped is Stop.CANCEL else None)
             report.end(outcome)
@@ -153,6 +163,10 @@ class Executor:
         rules = OutcomeRules(call, activity, ev.RetryState(), None, self._catalog.coding)
         return rules.retries_a_loss(self._clock.now())
 
+    def _report(self, claim: Claim, number: int) -> AttemptReport | None:
+        is_wanted = claim.spec.trace or metrics.enabled
+        return AttemptReport(self._catalog.app, claim, number, self._clock) if is_wanted else None
+
     def _fill_context(self, claim: Claim, attempt: Attempt, number: int, key: str) -> None:
         """Most activities never ask for what the context offers, so it is made when one does."""
         current_attempt.set(partial(self._info, claim, attempt, number, key, claim.details))
@@ -161,23 +175,11 @@ class Executor:
     def _info(
         self, claim: Claim, attempt: Attempt, number: int, key: str, details: bytes | None
     ) -> ActivityInfo:
-        extension = claim.extension
-        added: dict[str, Any] = extension.facts() | {"_payload": extension.payload} if extension else {}
-        return ActivityInfo(
-            id=claim.spec.id,
-            attempt=number,
-            idempotency_key=key,
-            token=attempt.token,
-            _last_heartbeat=lambda: details and _DETAILS.decode(Raw(details), self._catalog.coding),
-            _beat=partial(self._beat, claim, attempt),
-            _resources=self._resources,
-            _client=self._client,
-            **added,
-        )
+        beat = partial(self._beat, claim, attempt)
+        return self._runner.info(claim.spec.id, number, key, details, attempt, claim.extension, beat)
 
-    def _beat(self, claim: Claim, attempt: Attempt, details: object) -> None:
+    def _beat(self, claim: Claim, attempt: Attempt, details: bytes | None) -> None:
         """Take a heartbeat, in any thread."""
         attempt.last_beat = self._clock.monotonic()
         if details is not None:
-            encoded = bytes(_DETAILS.encode(details, self._catalog.coding))
-            self._leases.store_details_soon(claim, encoded, attempt.loop)
+            self._leases.store_details_soon(claim, details, attempt.loop)

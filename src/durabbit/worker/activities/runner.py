@@ -1,0 +1,89 @@
+"""Calls an activity's function. A worker and an activity process share it, so that both call alike."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AsyncExitStack
+from contextvars import Context
+from functools import partial
+from typing import Any
+
+from msgspec import Raw
+
+from durabbit.client.client import Client
+from durabbit.definitions import callables
+from durabbit.definitions.activity import Activity
+from durabbit.definitions.catalog import Catalog
+from durabbit.history.payloads import Codec
+from durabbit.worker.activities.attempt import Attempt
+from durabbit.worker.activities.context import ActivityInfo
+from durabbit.worker.activities.extension import Extension
+from durabbit.worker.activities.outcome import AttemptOutcome, OutcomeRules
+from durabbit.worker.activities.threads import Threads
+
+_DETAILS: Codec[Any] = Codec(Any, "a heartbeat's details")
+
+
+class Runner:
+    """Turns a stored call into a running function, and gives that its `ActivityInfo`. It knows no claim."""
+
+    def __init__(self, catalog: Catalog, client: Client, resources: Sequence[object]) -> None:
+        self.implementations: dict[str, Callable[..., Any]] = {}
+        """Functions that run in place of the activities' own, for tests."""
+        self.threads = Threads()
+        self._coding = catalog.coding
+        self._client = client
+        self._resources = resources
+
+    def bind(self, rules: OutcomeRules, now: float) -> partial[Any] | AttemptOutcome:
+        """The function with its arguments, or the outcome of an attempt that cannot begin."""
+        activity, call = rules.activity, rules.call
+        assert activity is not None
+        assert rules.args is not None
+        try:
+            args, kwargs = activity._signature_.decode(rules.args, call.kwargs, self._coding)
+        except BaseException as error:  # Not only InvalidPayload: the classes' own checks run here.
+            return rules.refused(error, now)
+        function = self.implementations.get(call.name, activity._function_)
+        return rules.starting(now) or partial(function, *args, **kwargs)
+
+    def start(
+        self, activity: Activity[..., Any], function: partial[Any], attempt: Attempt, context: Context
+    ) -> None:
+        """Start what `bind` gave, in a task or a thread."""
+        if parameter := activity._signature_.token_parameter:
+            function.keywords[parameter] = attempt.token
+        if callables.is_async(function) if self.implementations else activity._is_async_:
+            attempt.start_task(function, context)
+        else:
+            attempt.start_thread(function, context, self.threads)
+
+    def info(
+        self,
+        id: str,
+        number: int,
+        key: str,
+        details: bytes | None,
+        attempt: Attempt,
+        extension: Extension | None,
+        beat: Callable[[bytes | None], None],
+    ) -> ActivityInfo:
+        """What `activity_info()` gives. `beat` takes each heartbeat's stored details, in any thread."""
+        coding = self._coding
+        added: dict[str, Any] = extension.facts() | {"_payload": extension.payload} if extension else {}
+        return ActivityInfo(
+            id=id,
+            attempt=number,
+            idempotency_key=key,
+            token=attempt.token,
+            _last_heartbeat=lambda: details and _DETAILS.decode(Raw(details), coding),
+            _beat=lambda new: beat(None if new is None else bytes(_DETAILS.encode(new, coding))),
+            _resources=self._resources,
+            _client=self._client,
+            **added,
+        )
+
+
+async def enter_lifespans(catalog: Catalog, stack: AsyncExitStack, resources: list[object]) -> None:
+    """Enter the app's lifespans on the stack, and add what they yield to the resources."""
+    for lifespan in catalog.lifespans:
+        yielded = await stack.enter_async_context(lifespan())
+        resources.extend(yielded if type(yielded) is tuple else [yielded])

@@ -1,0 +1,1 @@
+"""Activities with `process=True`. `pool.py` begins with the theory of operation."""
