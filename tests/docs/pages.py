@@ -4,14 +4,18 @@ A page's ```python blocks are one module, run from top to bottom in an empty dir
 store and no broker. `await` works at the top level, and a block shows its claim with `assert`.
 
 - A block that opens with ```python notest is a fragment. It is only compiled.
+- A block that opens with ```python script is a program of its own. It is run from a file, and must succeed.
 - Functions named `test_*` that take no argument are called at the end.
 """
 
 import ast
+import asyncio
 import inspect
 import re
+import subprocess
 import sys
 import types
+from pathlib import Path
 
 from tests.support.stacks import ROOT
 
@@ -33,13 +37,20 @@ async def run(page):
             # The padding gives a traceback the page's own line numbers.
             padded = "\n" * text.count("\n", 0, block.start(2)) + source
             code = compile(padded, page, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
-            if "notest" not in flags.split():
+            if "script" in flags.split():
+                await asyncio.to_thread(_run_script, padded)
+            elif "notest" not in flags.split():
                 await _finish(eval(code, vars(module)))
         for name, value in list(vars(module).items()):
             if name.startswith("test_") and not inspect.signature(value).parameters:
                 await _finish(value())
     finally:
         del sys.modules[module.__name__]
+
+
+def _run_script(source):
+    (script := Path("script.py")).write_text(source)
+    subprocess.run([sys.executable, script], check=True, timeout=60)
 
 
 async def _finish(value):

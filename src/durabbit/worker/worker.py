@@ -153,8 +153,8 @@ class Worker:
 
     # Messages
 
-    def receive(self, hint: Hint | RunHeld) -> None:
-        """Pass a hint to the owner that acts on it."""
+    def receive(self, hint: Hint | RunHeld, *, is_queued: bool = False) -> None:
+        """Pass a hint to the owner that acts on it. Wakes from a queue are mostly for new runs."""
         notifier = self._connection.notifier
         match hint:
             case RunHeld():
@@ -166,7 +166,7 @@ class Worker:
             case RunReady() | QueryRequest() | TaskReady() if notifier.lease_on(hint.route) is None:
                 notifier.publish(hint)  # This worker is stopping, so another must take it.
             case RunReady():
-                self.workflows.wake(hint.run_id)
+                self.workflows.wake(hint.run_id, hint.route, is_new=is_queued)
             case QueryRequest():
                 self.workflows.query(hint)
             case CancelTask():
@@ -179,11 +179,11 @@ class Worker:
             self.deliveries.spawn(self._admit(delivery, hints))
 
     async def _admit(self, delivery: Delivery, hints: list[Hint]) -> None:
-        await self.workflows.wait_for_room()
+        # One for a name that is unknown here is dropped. A worker that knows the name sweeps it up.
+        known = [hint for hint in hints if isinstance(hint, Queued) and hint.route in self._run_routes]
+        await self.workflows.wait_for_room(hint.route for hint in known)
         if not self.activities.accepting:
             await self._paused.wait()  # Or what it publishes again would come straight back.
-        for hint in hints:
-            # One for a name that is unknown here is dropped. A worker that knows the name sweeps it up.
-            if isinstance(hint, Queued) and hint.route in self._run_routes:
-                self.receive(hint)
+        for hint in known:
+            self.receive(hint, is_queued=True)
         await delivery.ack()

@@ -156,6 +156,11 @@ class Process(asyncio.AbstractEventLoop):
             self._ready.append(timer)
             self._want_turn()
 
+    def _ignore(self, *_):
+        """No generated activity forks or exits, so a worker's guards against that have nothing to do."""
+
+    add_reader = remove_reader = get_task_factory = set_task_factory = _ignore
+
     def time_since_boot(self):
         return self.time() + self._suspended
 
