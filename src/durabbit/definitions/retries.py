@@ -20,6 +20,8 @@ from durabbit.values import MAX_SECONDS, Duration, quoted, seconds
 CALLBACKS = ("before", "after", "before_sleep")
 _OMITTED = {name: each.default for name, each in inspect.signature(tenacity.BaseRetrying).parameters.items()}
 _DEFAULT_WAIT = tenacity.wait_exponential(max=100)
+_JITTER = 0.25
+"""The share by which a default wait may be longer."""
 _PLAIN_SLEEPS = (_OMITTED["sleep"], tenacity.AsyncRetrying().sleep, time.sleep, asyncio.sleep)
 _NO_CALLBACK = (None, tenacity.before_nothing, tenacity.after_nothing, tenacity.before_sleep_nothing)
 _RETRYING = tenacity.Retrying()
@@ -126,9 +128,7 @@ class Policy:
         if failed and not self._retries(outcome, call):
             return None
         self._tell("after", call)
-        wait = (
-            outcome.seconds if isinstance(outcome, RetryAfter) else float(self.wait(call) if self.wait else 0)
-        )
+        wait = outcome.seconds if isinstance(outcome, RetryAfter) else self._wait_after(call)
         if math.isnan(wait):
             raise ValueError("the wait strategy returned NaN")
         call.upcoming_sleep = wait = min(max(wait, 0.0), MAX_SECONDS)
@@ -137,6 +137,13 @@ class Policy:
         if deadline is None or now + wait < deadline:
             call.next_action, call.idle_for = tenacity.RetryAction(wait), call.idle_for + wait
             self._tell("before_sleep", call)
+        return wait
+
+    def _wait_after(self, call: tenacity.RetryCallState) -> float:
+        wait = float(self.wait(call) if self.wait else 0)
+        # By value, since a stored policy holds the default as it would any other strategy.
+        if type(self.wait) is type(_DEFAULT_WAIT) and vars(self.wait) == vars(_DEFAULT_WAIT):
+            return wait * (1 + _JITTER * _chance_in(call.seconds_since_start or 0))
         return wait
 
     @property
@@ -169,6 +176,14 @@ class Policy:
 def following(state: RetryState, wait: float) -> RetryState:
     """The state of the next attempt, which begins after this wait."""
     return RetryState(state.attempt + 1, state.first_started, state.idle_for + wait)
+
+
+def _chance_in(seconds: float) -> float:
+    """A number from 0 to 1, made of what a measured time has beyond whole milliseconds.
+
+    That is as good as random on a real clock, and zero on the test environment's, whose waits so stay exact.
+    """
+    return round(seconds * 1e5) * 37 % 100 / 100
 
 
 def listed(classes: Any) -> list[type[Any]]:

@@ -74,3 +74,14 @@ async def decide(state):
 def test_an_async_strategy_is_refused_where_it_is_declared(strategies):
     with pytest.raises(durabbit.ConfigurationError, match=r"the retry of 'decide'.*is async"):
         durabbit.App("test").activity(retry=t.AsyncRetrying(**strategies))(decide)
+
+
+def test_only_the_default_waits_have_jitter_also_when_they_are_stored():
+    def first_waits(policy):
+        return {policy.next_wait(OSError(), RetryState(1, 1000.0), 1000.0 + n * 1e-5) for n in range(100)}
+
+    default = Policy.of(t.Retrying(), "the policy")
+    for policy in (default, stored_policies.load(stored_policies.store(default, "the policy"))):
+        waits = first_waits(policy)
+        assert (len(waits), min(waits), round(max(waits), 2)) == (100, 1, 1.25)
+    assert first_waits(Policy.of(t.Retrying(wait=t.wait_exponential()), "the policy")) == {1}
