@@ -144,6 +144,9 @@ class _FusedStore:
     async def close(self):
         """The store outlives each of its users."""
 
+    def for_another_thread(self):
+        """None, as for any store on a clock of its own."""
+
     def __getattr__(self, name):
         async def call(*args, **kwargs):
             async with self._one_at_a_time:  # Else a write that is under way could land after the crash.

@@ -1,7 +1,7 @@
 """What a run is doing, for people and scripts."""
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 
@@ -156,6 +156,14 @@ def pending_activities(tasks: list[Task]) -> list[PendingActivity]:
         with contextlib.suppress(UnreadableData):
             found.append(_pending(task))
     return [pending for pending in found if pending]
+
+
+def losses(tasks: list[Task]) -> Iterator[tuple[str, int]]:
+    """The name of each activity among these tasks that is a suspect, and how many workers it has lost."""
+    for task in tasks:
+        with contextlib.suppress(UnreadableData):
+            if suspicion := task_specs.read_progress(task.progress).suspicion:
+                yield getattr(task_specs.read_spec(task.body).job, "name", ""), suspicion.losses
 
 
 def unreadable_tasks(tasks: list[Task]) -> list[str]:

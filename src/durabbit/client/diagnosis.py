@@ -1,13 +1,14 @@
 """Why a run is not moving, and what in its history will hurt."""
 
-from collections.abc import Collection
+from collections import Counter
+from collections.abc import Collection, Iterable
 from itertools import islice
 
 from durabbit.client import description
 from durabbit.connection.connection import Connection
 from durabbit.diagnostics import antipatterns, findings
 from durabbit.diagnostics.findings import Finding
-from durabbit.errors import UnreadableData
+from durabbit.errors import UnreadableData, WorkerLost
 from durabbit.history import bursts, leftovers
 from durabbit.history import events as ev
 from durabbit.history.relatives import Relatives
@@ -16,6 +17,7 @@ from durabbit.ports.store import StoredRun, Task
 from durabbit.values import Status
 
 _FAILURES_WORTH_TELLING = 2
+_LOSSES_WORTH_TELLING = 2
 _CHILDREN_LOOKED_AT = 20
 
 
@@ -48,7 +50,9 @@ async def findings_of(
 
     `events` may be only the last of a history of this `length`.
     """
-    hurting = antipatterns.of_history(started, bursts.worst_of(events), length)
+    size = sum(len(ev.encode(each)) for each in events)
+    hurting = antipatterns.of_history(started, bursts.worst_of(events), length, size)
+    hurting += _past_suspects(events)
     if run.outcome is not None:
         left = leftovers.unreceived(events)
         return [*([findings.unreceived_signals(left)] if left else []), *_set_aside(events), *hurting]
@@ -64,6 +68,19 @@ def _set_aside(events: list[ev.Event]) -> list[Finding]:
         *(findings.signal_set_aside(each) for each in last.values() if isinstance(each, ev.SignalSetAside)),
         *map(findings.command_set_aside, commands[-1:]),
     ]
+
+
+def _past_suspects(events: list[ev.Event]) -> list[Finding]:
+    """The calls that have ended after losing several workers. `_obstacles` has the open ones."""
+    failures = (each for each in events if isinstance(each, ev.ActivityAttemptFailed | ev.ActivityGaveUp))
+    losses = Counter(each.number for each in failures if each.failure.type == WorkerLost.__name__)
+    ends = [each for each in events if isinstance(each, ev.ActivityEnded)]
+    return _suspects((end.name, losses[end.number]) for end in ends if end.number in losses)
+
+
+def _suspects(losses: Iterable[tuple[str, int]]) -> list[Finding]:
+    worst = dict(sorted(losses))
+    return [findings.suspect_activity(*each) for each in worst.items() if each[1] >= _LOSSES_WORTH_TELLING]
 
 
 async def _obstacles_of_children(
@@ -109,4 +126,4 @@ def _obstacles(run: StoredRun, tasks: list[Task], served: Collection[str]) -> li
     for activity in {each.name: each for each in worst_last}.values():
         if activity.attempt > _FAILURES_WORTH_TELLING and activity.last_error:
             found.append(findings.failing_activity(activity.name, activity.attempt - 1, activity.last_error))
-    return found
+    return found + _suspects(description.losses(tasks))

@@ -59,6 +59,32 @@ class ItemProgress(Struct, omit_defaults=True):
     heartbeat: bytes | None = None
 
 
+class Trial(Struct, frozen=True, omit_defaults=True):
+    """How a suspect's attempt runs under the claim with this fence. It is stored before that starts."""
+
+    fence: int
+    alone: bool = False
+    """Whether no other suspect has started in its worker with it, or since."""
+    on_probation: bool = False
+
+
+class Suspicion(Struct, frozen=True, omit_defaults=True):
+    """How a task has lost its workers, since an attempt of it last ended by itself."""
+
+    losses: int = 0
+    strikes: int = 0
+    """How many of the latest losses in a row came during its probation."""
+    alone: int = 0
+    """How many of the losses came while it was the only suspect in its worker."""
+    trial: Trial | None = None
+
+    @property
+    def may_hold_gil(self) -> bool:
+        """Whether a long lease may let it end. That is not so once it has lost such a lease on its own."""
+        is_in_doubt = self.strikes > 0 and (self.trial is None or self.trial.on_probation)
+        return self.alone < 2 and (self.losses == 2 or is_in_doubt)
+
+
 class Progress(Struct, omit_defaults=True):
     """How far a task's attempts have come."""
 
@@ -67,6 +93,7 @@ class Progress(Struct, omit_defaults=True):
     items: list[ItemProgress] = []
     """For a chunk."""
     stepwise: bool = False
+    suspicion: Suspicion | None = None
 
 
 class Sent(Struct, tag="sent", tag_field="request", omit_defaults=True):

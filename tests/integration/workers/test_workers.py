@@ -250,15 +250,16 @@ async def test_a_workers_loops_outlive_an_unexpected_error(embedded, monkeypatch
         await asyncio.sleep(0.01)
 
     async with app.worker(lease=0.3, grace=0) as client:
-        working = getattr(client._connection_.store, method)
+        kind = type(client._connection_.store)  # Renewals have a store of their own.
+        working = getattr(kind, method)
 
-        async def fails_once(*args):
+        async def fails_once(*args, **kwargs):
             calls.append(args)
             if len(calls) == 1:
                 raise RuntimeError("disk I/O error")
-            return await working(*args)
+            return await working(*args, **kwargs)
 
-        monkeypatch.setattr(client._connection_.store, method, fails_once)
+        monkeypatch.setattr(kind, method, fails_once)
         await client.run(job)
     assert "disk I/O error" in caplog.text
     caplog.clear()
@@ -313,13 +314,14 @@ async def test_a_claim_that_is_answered_after_its_task_was_done_starts_nothing(e
         store, activities = slow._connection_.store, worker_of(slow).activities
         claim_tasks = store.claim_tasks
 
-        async def answered_late(*args):
-            if won := await claim_tasks(*args):
+        async def answered_late(*args, **kwargs):
+            if won := await claim_tasks(*args, **kwargs):
                 claimed.set()
                 await done.wait()
             return won
 
         store.claim_tasks = answered_late
+        activities.renewer._round = lambda store: asyncio.sleep(0)  # As if it were cut off.
         run = await slow.start(order)
         await claimed.wait()
         async with app.worker():

@@ -15,6 +15,9 @@ class Leases:
         if name == "renew":
             for renewal in result:
                 self._latest[renewal.task_id].until = now + args[1]
+        elif name == "reclaim":
+            for task in result:
+                self._latest[task.id].until = task.due
         elif name == "commit":
             made = (task for step, won in zip(args[0], result, strict=True) if won for task in step.new_tasks)
             for task in made:

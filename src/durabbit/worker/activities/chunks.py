@@ -15,6 +15,7 @@ from durabbit.worker.activities.attempt import Stop
 from durabbit.worker.activities.executor import ChunkItem, Executor
 from durabbit.worker.activities.leases import Claim
 from durabbit.worker.activities.outcome import AttemptOutcome, Release, Retry
+from durabbit.worker.activities.suspects import verdict
 
 
 class ChunkPause:
@@ -61,6 +62,7 @@ class ChunkRunner:
             claim.resume_details(item.heartbeat)
             own = ChunkItem([chunk.items[index], *call.args], item.retry, f"{claim.task.id}:{index}")
             outcome = await self._executor.execute(claim, in_slot=in_slot, expired=expired, item=own)
+            outcome = verdict(claim, outcome)
             item.heartbeat = claim.details
             match outcome:
                 case ev.ActivityCompleted():

@@ -2,7 +2,7 @@
 
 from msgspec import structs
 
-from durabbit.connection import routes, task_specs
+from durabbit.connection import routes
 from durabbit.connection.batcher import Batcher
 from durabbit.connection.connection import Connection
 from durabbit.connection.messages import TaskReady
@@ -26,6 +26,8 @@ class Completer:
             connection.background,
             connection.store.settle,
             size=lambda settlement: len(settlement.event or b""),
+            locks=connection.locks,
+            run=lambda settlement: settlement.run_id,
         )
 
     async def complete(self, claim: Claim, reply: ev.Reply | None) -> bool:
@@ -42,8 +44,8 @@ class Completer:
         """Record a failed attempt, and make the task due when the next one is."""
         note, due = retry.note, retry.due or retry.note.retry_at.timestamp()
         error = f"{note.failure.type}: {note.failure.message}"
-        progress = ev.encode(task_specs.Progress(retry.state, error, retry.items, claim.progress.stepwise))
-        if settled := await self._requeue(claim, due, progress, ev.encode(note)):
+        progress = structs.replace(claim.progress, retry=retry.state, last_error=error, items=retry.items)
+        if settled := await self._requeue(claim, due, ev.encode(progress), ev.encode(note)):
             wait = (note.retry_at - note.at).total_seconds()
             claim.log(note.attempt).warning(
                 "run %r: attempt %d of %s failed, and the next is in %.3g s: %s",
@@ -54,7 +56,7 @@ class Completer:
 
     async def release(self, claim: Claim, release: Release) -> bool:
         """Put the task back in its queue, with no attempt charged."""
-        connection, progress = self._connection, claim.task.progress
+        connection, progress = self._connection, claim.stored_progress
         if release.items:
             stepwise = claim.progress.stepwise or release.stepwise
             progress = ev.encode(structs.replace(claim.progress, items=release.items, stepwise=stepwise))

@@ -3,14 +3,16 @@
 They come from three sources in turn: the ids in messages, the ids that a sweep found, and the *backlog*,
 which is the tasks that no message names because they are beyond a run's fair share or under a limiter.
 
-A full worker that cannot soon claim the ids that it was sent gives them back, and stops consuming until a
-slot is free. That is how workers share a burst.
+A worker that cannot soon claim the ids that it was sent gives them back and stops consuming, which is how
+workers share a burst. It is then *behind*, as it is when a sweep finds a full page. A broker's queue knows
+only the order of arrival, so such a worker takes every route as a backlog, and `Turns` says which is next.
+It goes back to its messages once the store has no task waiting.
 """
 
-import asyncio
 import math
 import time
 from collections import deque
+from collections.abc import Iterator, Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -23,8 +25,10 @@ from durabbit.connection.routes import Route
 from durabbit.errors import UnreadableData
 from durabbit.history import events as ev
 from durabbit.ports.background import wait_or_timeout
-from durabbit.ports.store import Backlog, ClaimRequest
+from durabbit.ports.store import Backlog, ClaimRequest, Due
 from durabbit.ports.transport import Delivery
+from durabbit.worker.activities.slots import Slots
+from durabbit.worker.activities.turns import Turns
 from durabbit.worker.agenda import Agenda
 from durabbit.worker.deliveries import unpack
 from durabbit.worker.settings import Settings
@@ -33,6 +37,10 @@ HOLD_SECONDS = 0.1
 """How long a full worker keeps its messages while no slot comes free."""
 LONGEST_HOLD_SECONDS = 0.5
 """How long it keeps one at most. Slots that come free one by one must not let it hoard a burst."""
+POLL_SECONDS = 0.1
+"""How often a worker that is behind, and so hears of nothing, reads the store while it has a free slot."""
+_STALE_HINTS = 500
+"""After so many tasks from the store, it consumes again to drop their messages, lest those pile up."""
 
 
 class _Message(NamedTuple):
@@ -49,8 +57,6 @@ class Source(Enum):
     MESSAGES = auto()
     SWEEP = auto()
     BACKLOG = auto()
-    MISSED = auto()
-    """What was given back or sent during a pause. It is read from the store, ahead of any backlog."""
 
 
 class Fetcher:
@@ -59,29 +65,35 @@ class Fetcher:
     It is a context manager around each fetch, at whose end the messages that were used up are acknowledged.
     """
 
-    def __init__(self, connection: Connection, settings: Settings, agenda: Agenda) -> None:
+    def __init__(self, connection: Connection, settings: Settings, slots: Slots, agenda: Agenda) -> None:
         self.is_fetching = False
+        self.is_behind = False
         self._connection = connection
+        self._slots = slots
         self._agenda = agenda
         self._routes = dict.fromkeys(settings.activity_routes)
         queues = settings.queues if settings.activity_routes else []
         self._queues = [routes.transport_queue(queue, routes.ACTIVITIES) for queue in queues]
-        self._turns = deque([Source.MESSAGES, Source.SWEEP, Source.BACKLOG])
-        self._woken = asyncio.Event()
+        self._sources = deque(Source)
+        self._woken = slots.news
         self._last_fetch = 0.0
 
         self._is_paused = False
         self._messages: deque[_Message] = deque()
         self._used_up: list[Delivery] = []
+        self._stale = 0
+        """How many tasks it has claimed from the store whose messages are still to come."""
 
-        self._swept: deque[str] = deque()
+        self._swept: deque[Due] = deque()
         self._more_in_store = False
 
         self._limiters = {route: Route.parse(route).limiter for route in settings.pulled_routes}
+        self._all_limiters = dict.fromkeys(settings.activity_routes) | self._limiters
+        self._turns = Turns(slots)
+        self._keeps_spare = len({Route.parse(route)[1::2] for route in settings.activity_routes}) > 1
         self._has_backlog = False
         self._backlog_hint: TaskReady | None = None
         self._backlog_alarm: Alarm | None = None
-        self._served: dict[str, float] = {}
 
     def __enter__(self) -> None:
         self.is_fetching = True
@@ -94,41 +106,53 @@ class Fetcher:
     @property
     def has_work(self) -> bool:
         """Whether any source may have a task."""
-        return bool(self._messages or self._swept or self._has_backlog)
+        return bool(self._swept or self._has_backlog or (self._messages and not self.is_behind))
 
     def next_source(self) -> Source | None:
         """The source whose turn it is, of those that may have a task."""
-        if self._is_paused:
-            return Source.MISSED
         while self.has_work:
-            source = self._turns[0]
-            self._turns.rotate(-1)
+            source = self._sources[0]
+            self._sources.rotate(-1)
             if (
-                (source is Source.MESSAGES and self._messages)
+                (source is Source.MESSAGES and self._messages and not self.is_behind)
                 or (source is Source.SWEEP and self._swept)
                 or (source is Source.BACKLOG and self._has_backlog)
             ):
                 return source
         return None
 
+    def room(self, route: str) -> int:
+        """How many more tasks of this route may start without taking a spare slot."""
+        room = self._slots.room(route)
+        if self.is_behind and self._keeps_spare:
+            return min(room, self._slots.free - self._turns.spare(route, time.monotonic()))
+        return room
+
     def wake(self) -> None:
         """End a `wait`."""
         self._woken.set()
 
-    async def wait(self, *, is_full: bool) -> None:
-        """Wait for news, in a worker that has no free slot or nothing to claim."""
+    async def wait(self) -> None:
+        """Wait for news, in a worker that has no free slot or nothing that it may claim."""
         self._woken.clear()
-        if not is_full and self._more_in_store:
+        slots, patience = self._slots, math.inf
+        if slots.free > 0 and self._more_in_store and not self.is_behind:
             self._more_in_store = False
             self._agenda.sweep_now()
-        if not self._messages:
-            await self._woken.wait()
-            return
-        until = min(self._last_fetch + HOLD_SECONDS, self._messages[0].received + LONGEST_HOLD_SECONDS)
-        if (patience := until - time.monotonic()) > 0:
-            await wait_or_timeout(self._woken, patience)
-        else:
+        if self._messages:
+            until = min(self._last_fetch + HOLD_SECONDS, self._messages[0].received + LONGEST_HOLD_SECONDS)
+            patience = until - time.monotonic()
+        if patience <= 0:
             await self.give_back()
+            return
+        if self.is_behind and slots.free > 0:
+            patience = min(patience, POLL_SECONDS)
+        await (self._woken.wait() if patience == math.inf else wait_or_timeout(self._woken, patience))
+        self._has_backlog |= self.is_behind or slots.is_awaited
+
+    def fall_behind(self) -> None:
+        """Claim from the store in turns, until no task waits there."""
+        self.is_behind = self._has_backlog = True
 
     # Tasks that are named by their ids
 
@@ -140,6 +164,7 @@ class Fetcher:
 
     async def give_back(self) -> None:
         """Stop consuming, and publish again the ids that have not been claimed."""
+        self.fall_behind()
         if not self._is_paused:
             self._is_paused = True
             for queue in self._queues:
@@ -151,28 +176,59 @@ class Fetcher:
             await delivery.ack()
 
     def offer(self, task_ids: list[str], *, more: bool) -> None:
-        """Take the ids that a sweep found, in place of the last sweep's. `more` says that it left some."""
-        self._swept, self._more_in_store = deque(task_ids), more
-        self.wake()
+        """Take the ids that a sweep found."""
+        self.take_swept([Due(each, next(iter(self._routes)), 0, "") for each in task_ids], more=more)
 
-    async def task_ids(self, source: Source, count: int) -> list[str]:
-        """Up to this many ids from a source other than the backlog."""
+    def take_swept(self, due: Sequence[Due], *, more: bool) -> int:
+        """Take the tasks that a sweep found, in place of the last sweep's, and count those that have room.
+
+        `more` says that the sweep left some.
+        """
+        if more:
+            self.fall_behind()
+        # No backlog has the tasks whose leases have ended.
+        self._swept = deque(row for row in due if row.worker is not None or not self.is_behind)
+        self._more_in_store = more
+        self.wake()
+        return sum(self._slots.room(row.route) > 0 for row in self._swept)
+
+    def task_ids(self, source: Source) -> list[str]:
+        """As many ids as there is room for, from a source other than the backlog."""
+        slots = self._slots
+        found: list[tuple[str, str]] = []
         if source is Source.SWEEP:
-            return [self._swept.popleft() for _ in range(min(count, len(self._swept)))]
-        if source is Source.MISSED:
-            await self.consume()
-            connection, named = self._connection, list(self._routes)
-            due = await connection.store.due_tasks(named, connection.after_grace(), count)
-            self._more_in_store |= len(due) == count  # A transport may drop what comes during a pause.
-            return [row.id for row in due]
-        task_ids: list[str] = []
-        while self._messages and len(task_ids) < count:
+            while self._swept and len(found) < slots.free:
+                row = self._swept.popleft()
+                found.append((row.id, row.route))
+        while source is Source.MESSAGES and self._messages and len(found) < slots.free:
             hints = self._messages[0].hints
-            while hints and len(task_ids) < count:
-                task_ids.append(hints.popleft().task_id)
+            for _ in range(min(len(hints), slots.free - len(found))):
+                hint = hints.popleft()
+                found.append((hint.task_id, hint.route))
             if not hints:
                 self._used_up.append(self._messages.popleft().delivery)
+        return self._those_with_room(found) if slots.is_selective else [task_id for task_id, _ in found]
+
+    def _those_with_room(self, found: list[tuple[str, str]]) -> list[str]:
+        """The others are offered to the fleet again, and taken from the store here once there is room."""
+        task_ids = []
+        for (task_id, route), fits in zip(found, self._slots.fit(route for _, route in found), strict=True):
+            if fits:
+                task_ids.append(task_id)
+            else:
+                self._connection.notifier.publish(TaskReady(task_id, route))
+                self.fall_behind()
         return task_ids
+
+    def _drop_stale_hints(self) -> None:
+        """Hints are only counted, since a worker that is behind finds every task without them."""
+        while self._messages and (self._stale or not self._messages[0].hints):
+            hints = self._messages[0].hints
+            while hints and self._stale:
+                hints.popleft()
+                self._stale -= 1
+            if not hints:
+                self._used_up.append(self._messages.popleft().delivery)
 
     def _receive(self, delivery: Delivery) -> None:
         """A hint for a name that this worker does not know is dropped. Another's sweeper finds that task."""
@@ -196,36 +252,55 @@ class Fetcher:
 
     async def check_backlog(self) -> int:
         """Count the routes from whose backlog a task can be claimed now, and wake if there is any."""
-        if ready := len(await self._read_backlog(1)):
+        if backlogs := await self._read_backlog():
             self.wake_backlog()
-        return ready
+        return sum(self.room(each.route) > 0 for each in backlogs)
 
-    async def claim_requests(self, count: int) -> list[ClaimRequest]:
-        """A request for up to this many tasks from each route's backlog, the longest unserved first."""
+    async def claim_requests(self) -> Iterator[ClaimRequest]:
+        """A request for each backlog whose turn it is. Each must be made before the next is taken."""
         self._has_backlog = False
-        requests = await self._read_backlog(count)
-        self._has_backlog |= bool(requests)
-        return requests
+        if self._is_paused and self._stale >= _STALE_HINTS:
+            await self.consume()
+        was_behind, backlogs = self.is_behind, await self._read_backlog()
+        self._slots.is_awaited = bool(backlogs)
+        if was_behind and not backlogs:
+            await self._catch_up()
+        return self._requests_for(backlogs)
 
-    def fit(self, request: ClaimRequest, free_slots: int) -> int:
-        """Cut a request that is about to be made down to the free slots, and return how many it needs."""
-        request.lost = min(request.lost, free_slots)
-        request.count = min(request.count, free_slots - request.lost)
-        if needed := request.lost + request.count:
-            self._served[request.route] = self._connection.clock.monotonic()
-        return needed
+    def note_claim(self, request: ClaimRequest, got: int, *, is_cut: bool) -> None:
+        """Take the answer to a request. `is_cut` says that it may have been cut short in bytes."""
+        self._turns.note_claim(request.route, got if is_cut else request.count, got, time.monotonic())
+        if request.route in self._routes:
+            self._stale += got
 
-    def pass_on_backlog(self, *, is_full: bool) -> None:
+    def _requests_for(self, backlogs: list[Backlog]) -> Iterator[ClaimRequest]:
+        keep_spare = self.is_behind and self._keeps_spare
+        for backlog, most in self._turns.shares(backlogs, time.monotonic(), keep_spare=keep_spare):
+            self._has_backlog = True
+            yield _claim_request(backlog, self._all_limiters[backlog.route], most)
+        if self.is_behind:
+            self._drop_stale_hints()
+
+    async def _catch_up(self) -> None:
+        """A transport may drop what comes during a pause, so the store is read once more after that."""
+        if self._is_paused:
+            await self.consume()
+            self._has_backlog = True
+        else:
+            self.is_behind, self._stale = False, 0
+
+    def pass_on_backlog(self) -> None:
         """Tell the other workers of a backlog that has filled this one."""
         hint, self._backlog_hint = self._backlog_hint, None
-        if hint and is_full:
+        if hint and self._slots.room(hint.route) <= 0:
             self._connection.notifier.publish(hint)
 
-    async def _read_backlog(self, count: int) -> list[ClaimRequest]:
-        connection = self._connection
-        backlogs = await connection.store.backlogs(self._limiters)
-        backlogs.sort(key=lambda backlog: self._served.get(backlog.route, -math.inf))
-        requests = [_claim_request(backlog, self._limiters[backlog.route], count) for backlog in backlogs]
+    async def _read_backlog(self) -> list[Backlog]:
+        """The backlogs whose limiters let a task be claimed now."""
+        connection, limiters = self._connection, self._all_limiters if self.is_behind else self._limiters
+        backlogs = await connection.store.backlogs(limiters)
+        self._turns.note_dry(backlogs)
+        requests = [_claim_request(backlog, limiters[backlog.route], 1) for backlog in backlogs]
         if self._backlog_alarm:
             self._backlog_alarm.cancel()
         waits = [
@@ -234,13 +309,18 @@ class Fetcher:
             if backlog.head and not request.count and request.next_start and request.next_start > backlog.now
         ]
         self._backlog_alarm = connection.clock.alarm(min(waits), self.wake_backlog) if waits else None
-        return [request for request in requests if request.count or request.lost]
+        return [
+            each for each, request in zip(backlogs, requests, strict=True) if request.count or request.lost
+        ]
 
 
 def _claim_request(backlog: Backlog, limiter: str | None, most: int) -> ClaimRequest:
     """What may be claimed now. The call at the head of the backlog says what the limit and the rate are."""
-    count, next_start = 0, backlog.next_start
-    if call := _call_of(backlog.head):
+    count, next_start, lost = 0, backlog.next_start, min(backlog.lost, most)
+    most -= lost
+    if limiter is None:
+        count = most
+    elif call := _call_of(backlog.head):
         count = most if call.limit is None else max(min(most, call.limit - backlog.held), 0)
         if call.rate and count:
             turn = pacing.next_turn(next_start, backlog.now)
@@ -248,8 +328,10 @@ def _claim_request(backlog: Backlog, limiter: str | None, most: int) -> ClaimReq
             count = max(min(count, math.floor((backlog.now + 1e-6 - turn) * call.rate) + 1), 0)
             next_start = turn + count / call.rate
     elif backlog.head and not backlog.held and (next_start or 0) <= backlog.now:
-        count = 1  # It cannot be read, and is claimed to be snoozed. No limit or rate forbids this one.
-    return ClaimRequest(backlog.route, count, limiter, backlog.version, next_start, backlog.lost)
+        count = min(
+            most, 1
+        )  # It cannot be read, and is claimed to be snoozed. No limit or rate forbids this one.
+    return ClaimRequest(backlog.route, count, limiter, backlog.version, next_start, lost)
 
 
 def _call_of(body: bytes | None) -> ev.ActivityScheduled | None:

@@ -1,4 +1,4 @@
-"""The tasks that a worker holds. Renews their leases, and brings them the news of their cancellation.
+"""The tasks that a worker holds. Stores what goes with their leases, and brings them the store's news.
 
 A claim is written only in this file. A task has one stored `heartbeat`, which holds one of three things:
 
@@ -11,24 +11,29 @@ A claim is written only in this file. A task has one stored `heartbeat`, which h
 
 import asyncio
 import contextlib
+from collections.abc import Sequence
 from typing import Protocol
+
+from msgspec import structs
 
 from durabbit.connection import task_specs
 from durabbit.connection.batcher import Batcher
 from durabbit.connection.connection import Connection
 from durabbit.connection.messages import CancelTask
 from durabbit.connection.routes import Route
-from durabbit.connection.task_specs import Choice, Progress, Sent, TaskSpec
+from durabbit.connection.task_specs import Choice, Progress, Sent, Suspicion, TaskSpec
 from durabbit.errors import UnreadableData
 from durabbit.history import events as ev
 from durabbit.ports.background import wait_or_timeout
-from durabbit.ports.store import Lease, Task
+from durabbit.ports.store import Lease, Renewal, Task
 from durabbit.telemetry import metrics, names, spans
 from durabbit.telemetry.logs import RunLog, fields_of
 from durabbit.values import CancelMode
 from durabbit.worker.activities.attempt import Attempt, Stop
 from durabbit.worker.activities.extension import Extension
 
+LONG_LEASES = 10
+"""How many leases long the lease of a suspect is that may hold the GIL."""
 _REMEMBERED_CANCELS = 10_000
 _HEARTBEAT_SPACING = 0.2
 _NO_PROGRESS = Progress()
@@ -66,6 +71,7 @@ class Claim:
         self.spec = spec
         self.extension = extension
         self.progress = _NO_PROGRESS if task.progress is None else task_specs.read_progress(task.progress)
+        self.stored_progress = task.progress
         self.held_until = task.due
         self.cancelled = task.cancelled
         self._heartbeat = task.heartbeat
@@ -90,6 +96,11 @@ class Claim:
     def log(self, attempt: int | None = None) -> RunLog:
         """The logger for lines about the task."""
         return RunLog(self.log_fields(attempt))
+
+    def suspect(self, suspicion: Suspicion | None) -> None:
+        """Change what the task's progress says of its lost workers, the next time that is stored."""
+        self.progress = structs.replace(self.progress, suspicion=suspicion)
+        self.stored_progress = ev.encode(self.progress)
 
     # The three meanings of the heartbeat
 
@@ -186,6 +197,16 @@ class Leases:
         if self.held.get(claim.task.id) is claim:
             del self.held[claim.task.id]
 
+    def length_of(self, claim: Claim) -> float:
+        """The seconds for which the claim's lease is renewed. Any thread may ask."""
+        suspicion = claim.progress.suspicion
+        is_long = suspicion is not None and suspicion.may_hold_gil and not claim.task.lost
+        return self._seconds * LONG_LEASES if is_long else self._seconds
+
+    async def store_progress(self, claims: list[Claim]) -> None:
+        """Store the progress of these claims, and give their leases the length that follows from it."""
+        await self._renew(claims, with_progress=True)
+
     async def confirm(self, claim: Claim) -> bool:
         """Whether the lease holds. The answer to a claim can come after another worker has done the task."""
         while not claim.lost and self._connection.clock.now() >= claim.held_until:
@@ -194,6 +215,7 @@ class Leases:
 
     async def expire(self, claim: Claim) -> bool:
         """End the lease now, so that another worker takes the task over. Returns False if one has."""
+        self.drop(claim)
         return await self._expire(claim.lease())
 
     def deliver_cancel(self, message: CancelTask) -> None:
@@ -239,32 +261,35 @@ class Leases:
 
     # Renewal
 
-    async def keep_renewing(self) -> None:
-        """Renew every lease three times in its length, and sooner those that have new details."""
+    async def keep_current(self) -> None:
+        """Store new details soon, and refresh the extensions' tokens as often as leases are renewed."""
         loop, period = asyncio.get_running_loop(), self._seconds / 3
-        renewal = loop.time() + period
+        refresh = loop.time() + period
         while True:
-            await wait_or_timeout(self._has_details, renewal - loop.time())
+            await wait_or_timeout(self._has_details, refresh - loop.time())
             self._has_details.clear()
-            if loop.time() >= renewal:
-                renewal = loop.time() + period
-                await self._renew(list(self.held.values()))
-                extensions = [claim.extension for claim in self.held.values() if claim.extension]
-                await asyncio.gather(*(each.refresh() for each in extensions if each.token))
-            elif beating := [claim for claim in self.held.values() if not claim._details_stored]:
+            if beating := [claim for claim in self.held.values() if not claim._details_stored]:
                 await self._renew(beating)
                 await asyncio.sleep(min(_HEARTBEAT_SPACING, period))
+            if loop.time() >= refresh:
+                refresh = loop.time() + period
+                extensions = [claim.extension for claim in self.held.values() if claim.extension]
+                await asyncio.gather(*(each.refresh() for each in extensions if each.token))
 
-    async def _renew(self, claims: list[Claim]) -> None:
-        """Renew these leases. The answer also makes up for any cancellation whose message was lost."""
-        leases = []
-        for claim in claims:
-            were_stored, claim._details_stored = claim._details_stored, True
-            leases.append(claim.lease(with_heartbeat=not were_stored))
+    async def _renew(self, claims: list[Claim], *, with_progress: bool = False) -> None:
         connection = self._connection
-        until = connection.clock.now() + self._seconds
-        renewed = await connection.store.renew(leases, self._seconds) if leases else []
-        by_task = {renewal.task_id: renewal for renewal in renewed}
+        for seconds in sorted({self.length_of(claim) for claim in claims}):
+            alike, leases = [claim for claim in claims if self.length_of(claim) == seconds], []
+            for claim in alike:
+                were_stored, claim._details_stored = claim._details_stored, True
+                leases.append(lease := claim.lease(with_heartbeat=not were_stored))
+                lease.progress = claim.stored_progress if with_progress else None
+            until = connection.clock.now() + seconds
+            self.take_renewals(alike, await connection.store.renew(leases, seconds), until)
+
+    def take_renewals(self, claims: list[Claim], renewed: Sequence[Renewal], until: float) -> None:
+        """Act on the store's answer, which also makes up for any cancellation whose message was lost."""
+        connection, by_task = self._connection, {renewal.task_id: renewal for renewal in renewed}
         for claim in claims:
             if (renewal := by_task.get(claim.task.id)) is None:
                 claim._lose()

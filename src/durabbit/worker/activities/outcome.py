@@ -32,6 +32,7 @@ from durabbit.errors import (
 from durabbit.history import events as ev
 from durabbit.history.failures import DeclaredError, Failure, answer_of, failure_of, members, remote_answer
 from durabbit.history.payloads import Coding
+from durabbit.ports.interrupts import is_from_signal
 from durabbit.ports.store import Task
 from durabbit.worker.activities.attempt import Ended, Stop
 
@@ -240,7 +241,7 @@ class OutcomeRules:
 
 def _fault_of(error: BaseException) -> Failure:
     """What a converter or a policy has raised. Neither can wait, so a cancellation is a fault too."""
-    if isinstance(error, KeyboardInterrupt):
+    if is_from_signal(error):
         raise error
     return failure_of(error)
 

@@ -10,11 +10,16 @@ code, comes due again when its lease ends, and the sweeper finds it.
 
 | state    | lease | slot  | what happens                                   | next     | in                |
 |----------|-------|-------|------------------------------------------------|----------|-------------------|
-| reserved | no    | aside | the step that made it is committed             | claimed  | `issue`           |
-|          |       |       | that step is refused, or fails                 | gone     | `unreserve`       |
-| waiting  | no    | no    | the fetcher picks it, and the store agrees     | claimed  | `_claim_in_slots` |
+| reserved | soon  | yes   | the step that made it is committed             | claimed  | `issue`           |
+|          |       |       | that step is refused, or fails                 | in doubt | `unreserve`       |
+| in doubt | maybe | yes   | the store has it: only an answer was lost      | claimed  | `_settle_doubt`   |
+|          |       |       | the store has not                              | gone     | `_settle_doubt`   |
+| waiting  | no    | no    | the fetcher picks it, and the store agrees     | claimed  | `_fetch`          |
 |          |       |       | it is a system task, or cancelled, or expired  | claimed  | `_claim_slotless` |
+|          |       |       | a claim that seemed to fail lands after all    | claimed  | `_start_late`     |
 | claimed  | yes   | yes   | this worker cannot read it                     | waiting  | `_snooze`         |
+|          |       |       | it is a suspect, and others are on probation   | waiting  | `_execute`        |
+|          |       |       | it was lost beside other suspects              | waiting  | `_execute`        |
 |          |       |       | its attempt starts                             | running  | `_start`          |
 |          |       |       | it is cancelled, too late, or its worker died  | ended    | `_start`          |
 | running  | yes   | yes   | a cancel, a timeout, shutdown, or a lost lease | stopping | `Attempt.stop`    |
@@ -25,13 +30,13 @@ code, comes due again when its lease ends, and the sweeper finds it.
 |          |       |       | it is to be retried, or is released            | waiting  | `_record`         |
 | any held | yes   | any   | an unexpected error, and the lease runs out    | waiting  | `_close_on_error` |
 
-A function that was given up keeps its slot until it really ends. A task on its run's route needs no slot,
-since it is brief: it is a system task, or an activity that is only to be ended. A remote attempt leaves its
-slot before it sends its request.
+`Slots` counts what is in hand on the activities' routes. A task on its run's route needs no slot, since it is
+brief: it is a system task, or an activity that is only to be ended. `Slotless` counts those. A remote attempt
+leaves its slot before it sends its request, and a function that hangs loses its slot after a second.
 
 An ordinary activity costs one asyncio task, the user's own, and goes `_start`, `_attempt_ended`,
 `_step_answered`. Whatever must wait for something else goes through `_process`. Every claim, on every path,
-ends in `_close`, and the slots in use are a set of claims, so none can be lost or freed twice.
+ends in `_close`.
 
 A cancellation goes `cancel`, `Leases.deliver_cancel`, `Claim.cancel`, `Attempt.stop`. If its message is lost,
 the next renewal of the lease calls `Claim.cancel`.
@@ -44,7 +49,6 @@ from functools import partial
 
 from durabbit.client.client import Client
 from durabbit.connection import task_specs
-from durabbit.connection.batcher import Batcher
 from durabbit.connection.connection import Connection
 from durabbit.connection.messages import CancelTask, TaskReady
 from durabbit.connection.task_specs import TaskSpec
@@ -54,17 +58,23 @@ from durabbit.history import events as ev
 from durabbit.operations.taken_ids import StillStarting
 from durabbit.ports.background import Background
 from durabbit.ports.gateway import Reader
-from durabbit.ports.store import NewTask, Task
+from durabbit.ports.interrupts import is_from_signal
+from durabbit.ports.store import ClaimRequest, NewTask, Store, Task
 from durabbit.telemetry.logs import log
-from durabbit.worker.activities.attempt import Attempt, Ended, Stop
+from durabbit.worker.activities.attempt import Ended, Stop
 from durabbit.worker.activities.chunks import ChunkRunner
+from durabbit.worker.activities.claiming import Ask, Claimer, Reservation
 from durabbit.worker.activities.completer import Completer
 from durabbit.worker.activities.executor import Executor, Started
 from durabbit.worker.activities.extension import Extend
 from durabbit.worker.activities.fetcher import Fetcher, Source
 from durabbit.worker.activities.leases import Claim, LeaseLost, Leases
-from durabbit.worker.activities.outcome import AttemptOutcome, Retry, has_expired
+from durabbit.worker.activities.outcome import AttemptOutcome, Release, Retry, has_expired
 from durabbit.worker.activities.remote import RemoteAttempts, RemoteEnd
+from durabbit.worker.activities.renewer import Renewer
+from durabbit.worker.activities.slotless import Slotless
+from durabbit.worker.activities.slots import InHand, Slots
+from durabbit.worker.activities.suspects import SuspectAttempts, verdict
 from durabbit.worker.agenda import Agenda
 from durabbit.worker.results import Results
 from durabbit.worker.settings import Settings
@@ -89,8 +99,12 @@ class ActivityWorker:
         extend: Extend,
     ) -> None:
         self.accepting = True
-        self.fetcher = Fetcher(connection, settings, agenda)
+        self.slots, self.slotless = Slots(settings), Slotless()
+        self.fetcher = Fetcher(connection, settings, self.slots, agenda)
         self.leases = Leases(connection, settings.lease)
+        self._claimer = Claimer(connection, settings)
+        self.renewer = Renewer(connection, self.leases, self._claimer, settings.lease)
+        self._suspects = SuspectAttempts(connection, self.leases, settings.lease)
         self.executor = Executor(catalog, connection.clock, self.leases, client, resources)
         self.remote = RemoteAttempts(catalog, connection, self.leases)
         self._completer = Completer(connection, agenda)
@@ -100,15 +114,11 @@ class ActivityWorker:
         self._results = results
         self._agenda = agenda
         self._extend = extend
-        self._slot_routes = frozenset([*settings.activity_routes, *settings.pulled_routes])
         self._named_routes = [*settings.activity_routes, *settings.deferred_routes]
         self._open: dict[Claim, None] = {}
         """Every claim that is not closed, also one that has lost its lease."""
-        self._in_slots: dict[Claim, None] = {}
-        self._reserved: dict[str, str] = {}
-        """The tasks that have a slot while their step is being committed, each with its run's id."""
-        self._claiming = 0
-        """How many slots are set aside for the claim request that is under way."""
+        self._slotless_round: asyncio.Future[None] | None = None
+        """The end of the next claim of tasks without a slot, while such claims are being made."""
         self._all_closed = asyncio.Event()
         self._halted = False
         self._renewing, self._fetching = Background(), Background()
@@ -116,18 +126,17 @@ class ActivityWorker:
         """The asyncio tasks that each process one claim."""
         self._requests = Background()
         """Calls to the store about tasks that are not open."""
-        self.claim_without_slot: Batcher[str, None] = Batcher(self._requests, self._claim_slotless)
-        """Claims and starts a task on its run's route, by its id."""
+        self._late_claims = Background()
 
     @property
     def free_slots(self) -> int:
         """How many more attempts may start."""
-        return self._settings.concurrency - len(self._in_slots) - len(self._reserved) - self._claiming
+        return self.slots.free
 
     @property
     def used_slots(self) -> int:
         """How many slots have an attempt, or are about to."""
-        return len(self._in_slots) + len(self._reserved)
+        return len(self.slots.taken)
 
     @property
     def running(self) -> list[Claim]:
@@ -144,7 +153,8 @@ class ActivityWorker:
 
     async def start(self) -> None:
         """Begin to fetch tasks and to renew leases."""
-        self._renewing.keep_running(self.leases.keep_renewing)
+        self._renewing.keep_running(self.renewer.run)
+        self._renewing.keep_running(self.leases.keep_current)
         self._fetching.keep_running(self._keep_fetching)
         await self.fetcher.consume()
 
@@ -167,15 +177,10 @@ class ActivityWorker:
     async def halt(self) -> None:
         """Record nothing more, and cancel the functions that still run, before their resources go away."""
         self.accepting, self._halted = False, True
-        attempts = [
-            each
-            for claim in self._in_slots
-            for each in (*claim.left_running, claim.running)
-            if isinstance(each, Attempt)
-        ]
+        attempts = self.slots.attempts
         for attempt in attempts:
             attempt.ended.cancel()
-        for tasks in (self._processing, self._fetching, self._requests, self._renewing):
+        for tasks in (self._processing, self._fetching, self._requests, self._late_claims, self._renewing):
             await tasks.cancel()
         if interrupted := [
             task for attempt in attempts if attempt.is_alive and (task := attempt.interrupt())
@@ -196,41 +201,53 @@ class ActivityWorker:
 
     def reserve(self, run_id: str, task: NewTask, *, slot: bool) -> float | None:
         """The end of its lease, if this worker takes a new task. Then `issue` or `unreserve` must follow."""
-        if not self.accepting or (slot and (self.free_slots <= 0 or task.route not in self._slot_routes)):
+        if not self.accepting:
             return None
-        if slot:
-            self._reserved[task.id] = run_id
-        return self._connection.clock.now() + self._settings.lease
+        if slot and (task.route not in self.slots.routes or self.fetcher.room(task.route) <= 0):
+            return None
+        if not slot and self.slotless.room(run_id) <= 0:
+            return None
+        if in_doubt := self._claimer.reserved.get(task.id):  # So its step was really refused.
+            self._forget(in_doubt)
+        reservation = self._claimer.reserved[task.id] = Reservation(
+            run_id, task, self._connection.clock.now()
+        )
+        self._take(reservation, run_id)
+        return reservation.since + self._settings.lease
 
     def unreserve(self, run_id: str) -> None:
-        """Free the slots that are still reserved for a run whose step was refused, or has failed."""
-        self._reserved = {task_id: owner for task_id, owner in self._reserved.items() if owner != run_id}
-        self.fetcher.wake()
+        """Deal with the tasks that are still reserved for a run whose step was refused, or has failed."""
+        reserved = self._claimer.reserved.values()
+        if in_doubt := [each for each in reserved if each.run_id == run_id and not each.in_doubt]:
+            for reservation in in_doubt:
+                reservation.in_doubt = True
+            self._requests.spawn(self._settle_doubt(run_id, in_doubt))
 
     def issue(self, run_id: str, new: NewTask, spec: TaskSpec, *, announce: bool) -> None:
         """Start a committed task if it was reserved, and otherwise tell the fleet of it."""
         if new.holder is None:
             if announce:
                 self._connection.notifier.publish(TaskReady(new.id, new.route), spec.trace)
+                if self.fetcher.is_behind:
+                    self.fetcher.wake()
             if new.expires:
                 self._agenda.expect(new.expires)
             return
-        self._reserved.pop(new.id, None)
-        task = Task(
-            id=new.id,
-            run_id=run_id,
-            route=new.route,
-            body=new.body,
-            fence=1,
-            holder=new.holder,
-            due=new.due,
-            expires=new.expires,
-            progress=None,
-            heartbeat=None,
-            cancelled=new.cancelled,
-            run_cancel=None,
-        )
-        self._start(self._claim_of(task, spec), self._connection.clock.now())
+        reservation = self._claimer.reserved[new.id]
+        self._forget(reservation)
+        self._start(self._claim_of(reservation.as_claimed(self._settings.lease), spec))
+        del self._claimer.reserved[new.id]
+
+    async def _settle_doubt(self, run_id: str, in_doubt: list[Reservation]) -> None:
+        committed: dict[str, Task] = {}
+        try:
+            committed = await self._claimer.committed_tasks(run_id)
+        finally:
+            for reservation in in_doubt:
+                self._forget(reservation)
+                if self._claimer.reserved.get(task_id := reservation.task.id) is reservation:
+                    del self._claimer.reserved[task_id]
+                    self._start_all([committed[task_id]] if task_id in committed else [])
 
     # Tasks that wait in the store
 
@@ -238,49 +255,97 @@ class ActivityWorker:
         """Fill the free slots from the fetcher's sources in turn, until this worker takes no more tasks."""
         fetcher = self.fetcher
         while self.accepting:
-            if self.free_slots > 0 and (source := fetcher.next_source()):
+            if self.slots.free > 0 and (source := fetcher.next_source()):
                 with fetcher:
                     await self._fetch(source)
             else:
-                await fetcher.wait(is_full=self.free_slots <= 0)
+                await fetcher.wait()
         await fetcher.give_back()
 
     async def _fetch(self, source: Source) -> None:
-        fetcher, connection = self.fetcher, self._connection
+        fetcher, slots = self.fetcher, self.slots
         if source is not Source.BACKLOG:
-            # A step may take slots while the fetcher reads the store.
-            if task_ids := (await fetcher.task_ids(source, self.free_slots))[: self.free_slots]:
-                await self._claim_in_slots(len(task_ids), self._claim_by_id(task_ids, self._named_routes))
+            if task_ids := fetcher.task_ids(source):
+                ask = partial(self._claim_by_id, task_ids, self._named_routes, most := slots.free_bytes)
+                if _may_be_cut(await self._claim(ask, len(task_ids)), len(task_ids), most):
+                    fetcher.fall_behind()
             return
-        for request in await fetcher.claim_requests(self.free_slots):
-            if count := fetcher.fit(request, self.free_slots):
-                lease = self._settings.lease
-                await self._claim_in_slots(
-                    count, connection.store.claim_backlog(request, connection.address, lease)
-                )
-        fetcher.pass_on_backlog(is_full=self.free_slots <= 0)
+        for request in await fetcher.claim_requests():
+            ask, count = (
+                partial(self._claim_backlog, request, most := slots.free_bytes),
+                request.lost + request.count,
+            )
+            tasks = await self._claim(ask, count)
+            fetcher.note_claim(request, len(tasks), is_cut=_may_be_cut(tasks, count, most))
+        fetcher.pass_on_backlog()
 
-    async def _claim_in_slots(self, count: int, claiming: Awaitable[list[Task]]) -> None:
-        self._claiming = count
+    def claim_without_slot(self, task_id: str) -> asyncio.Future[None]:
+        """Claim and start a task on its run's route, in its run's turn. The future waits for one claim."""
+        self.slotless.offer(task_id)
+        return self._claim_slotless_soon()
+
+    def _claim_slotless_soon(self) -> asyncio.Future[None]:
+        if self._slotless_round is None:
+            self._slotless_round = asyncio.get_running_loop().create_future()
+            self._requests.spawn(self._claim_slotless())
+        return self._slotless_round
+
+    async def _claim_slotless(self) -> None:
+        slotless, routes, rounds = self.slotless, self._settings.run_routes, [self._slotless_round]
         try:
-            tasks = await claiming
+            while task_ids := slotless.next_ids():
+                rounds.append(asyncio.get_running_loop().create_future())
+                self._slotless_round = rounds[-1]
+                most = slotless.free_bytes
+                tasks = await self._claim(partial(self._claim_by_id, task_ids, routes, most), 0)
+                if _may_be_cut(tasks, len(task_ids), most):
+                    for task_id in (each for each in task_ids if each not in self.leases.held):
+                        slotless.offer(task_id)
+                _resolve(rounds.pop(0))
         finally:
-            self._claiming = 0
-        self._start_all(tasks)
+            self._slotless_round = None
+            for each in rounds:
+                _resolve(each)
 
-    async def _claim_slotless(self, task_ids: list[str]) -> list[None]:
-        self._start_all(await self._claim_by_id(task_ids, self._settings.run_routes))
-        return [None] * len(task_ids)
+    async def _claim(self, ask: Ask, slots: int) -> list[Task]:
+        """Make a claim for which this many slots are set aside, and start its tasks."""
+        with self._claimer.claiming() as tries:
+            self.slots.claiming += slots
+            try:
+                tasks = await self._claimer.claim(tries, ask)
+            finally:
+                self.slots.claiming -= slots
+                for number in () if self._halted else tries.unanswered:
+                    self._late_claims.spawn(self._start_late(number))
+            self._start_all(tasks)
+        return tasks
 
-    async def _claim_by_id(self, task_ids: list[str], routes: list[str]) -> list[Task]:
-        connection, held = self._connection, self.leases.held
+    async def _claim_by_id(
+        self, task_ids: list[str], routes: list[str], max_bytes: int, store: Store, number: int
+    ) -> list[Task]:
         # After an outage, this worker's own leases look lost until it renews them.
-        wanted = [task_id for task_id in dict.fromkeys(task_ids) if task_id not in held]
-        lease = self._settings.lease
-        return await connection.store.claim_tasks(wanted, routes, connection.address, lease)
+        wanted = [each for each in dict.fromkeys(task_ids) if not self._is_own(each)]
+        address, lease = self._connection.address, self._settings.lease
+        return await store.claim_tasks(wanted, routes, address, lease, number=number, max_bytes=max_bytes)
+
+    def _is_own(self, task_id: str) -> bool:
+        return task_id in self.leases.held or self._claimer.may_have_lapsed(task_id)
+
+    async def _claim_backlog(
+        self, request: ClaimRequest, max_bytes: int, store: Store, number: int
+    ) -> list[Task]:
+        address, lease = self._connection.address, self._settings.lease
+        return await store.claim_backlog(request, address, lease, number=number, max_bytes=max_bytes)
+
+    async def _start_late(self, number: int) -> None:
+        """No slot was kept for these tasks. A lost one needs none, and a release would hide its loss."""
+        for task in await self._claimer.late_tasks(number):
+            if task.lost or task.route not in self.slots.routes or self.slots.room(task.route) > 0:
+                self._start_all([task])
+            else:
+                self._requests.spawn(self._snooze(task, 0))
 
     def _start_all(self, tasks: list[Task]) -> None:
-        clock = self._connection.clock
         for task in tasks:
             try:
                 claim = self._claim_of(task, task_specs.read_spec(task.body))
@@ -289,16 +354,16 @@ class ActivityWorker:
             except ConfigurationError as error:
                 log.error("task %s is left for another worker: %s", task.id, error)
                 # The others stay held: a release would hide a lost attempt, or make them due again at once.
-                if task.route in self._slot_routes and not (task.lost or task.cancelled):
-                    self._requests.spawn(self._snooze(task))
+                if task.route in self.slots.routes and not (task.lost or task.cancelled):
+                    self._requests.spawn(self._snooze(task, self._settings.lease))
             else:
-                self._start(claim, clock.now())  # Not once for all: the last start may have been slow.
+                self._start(claim)
 
     def _claim_of(self, task: Task, spec: TaskSpec) -> Claim:
         return Claim(task, spec, self._extend(task.run_id, spec) if spec.action_context else None)
 
-    async def _snooze(self, task: Task) -> None:
-        await self._completer.snooze(task, self._settings.lease)
+    async def _snooze(self, task: Task, seconds: float) -> None:
+        await self._completer.snooze(task, seconds)
         self.fetcher.wake_backlog()
 
     # From the claim to the outcome
@@ -307,18 +372,18 @@ class ActivityWorker:
         """Take the news that a task is cancelled."""
         self.leases.deliver_cancel(message)
 
-    def _start(self, claim: Claim, now: float) -> None:
+    def _start(self, claim: Claim) -> None:
         """Open a claim, and start its attempt."""
         if self._halted:
             return
-        task, job = claim.task, claim.spec.job
+        task, job, now = claim.task, claim.spec.job, self._connection.clock.now()
         self._open[claim] = None
-        if in_slot := task.route in self._slot_routes:
-            self._in_slots[claim] = None
+        in_slot = self._take(claim, task.run_id)
         try:
             self.leases.hold(claim)
             is_local = type(job) is ev.ActivityScheduled and not job.chunk and not self.remote.peer_for(claim)
-            if not is_local or claim.extension or claim.lost or now >= claim.held_until:
+            is_suspect = task.lost or claim.progress.suspicion
+            if not is_local or is_suspect or claim.extension or claim.lost or now >= claim.held_until:
                 self._close_after(claim, self._process)
                 return
             started = self.executor.start(claim, now, in_slot=in_slot, expired=has_expired(task, now))
@@ -336,7 +401,8 @@ class ActivityWorker:
                 self.executor.abandon(started)
                 self._close(claim)
             elif type(outcome := self.executor.finish(started)) is ev.ActivityCompleted:
-                self._free_slot(claim)
+                self.slots.add_result(claim, len(outcome.result))
+                self.slots.leave(claim)
                 recorded = self._results.put(claim.task, claim.spec, outcome, cancelled=claim.cancelled)
                 recorded.add_done_callback(partial(self._step_answered, claim, outcome))
             else:
@@ -351,21 +417,42 @@ class ActivityWorker:
             self._close_after(claim, partial(self._completer.complete, reply=reply))
 
     async def _process(self, claim: Claim) -> None:
-        """Process a system task, a remote activity, a chunk, or a claim that must first ask the store."""
-        in_slot = claim in self._in_slots
+        """Process a system task, a remote activity, a chunk, a suspect, or one that must ask the store."""
+        in_slot = claim in self.slots.taken
         if not isinstance(claim.spec.job, ev.ActivityScheduled):
             await self._process_system_task(claim)
         elif peer := self.remote.peer_for(claim):
-            self._free_slot(claim)
+            self.slots.leave(claim)
             if end := await self.remote.execute(claim, peer, may_send=in_slot):
                 await self._record_remote(claim, end)
         else:
-            if claim.extension:
-                await claim.extension.refresh()
-            clock = self._connection.clock
-            execute = ChunkRunner(self.executor, clock).execute if claim.call.chunk else self.executor.execute
-            expired = has_expired(claim.task, clock.now())
-            await self._record(claim, await execute(claim, in_slot=in_slot, expired=expired))
+            try:
+                await self._record(claim, await self._execute(claim, in_slot=in_slot))
+            finally:
+                self._suspects.forget(claim)
+
+    async def _execute(self, claim: Claim, *, in_slot: bool) -> AttemptOutcome:
+        if claim.extension:
+            await claim.extension.refresh()
+        clock, call, executor = self._connection.clock, claim.call, self.executor
+        expired = has_expired(claim.task, clock.now())
+        execute = partial(
+            ChunkRunner(executor, clock).execute if call.chunk else executor.execute,
+            claim,
+            in_slot=in_slot,
+            expired=expired,
+        )
+        goes_on = in_slot and not claim.cancelled
+        if not claim.task.lost:
+            is_suspect = claim.progress.suspicion and goes_on and not expired
+            return await (self._suspects.try_out(claim, execute) if is_suspect else execute())
+        if self._suspects.forgives(claim) and goes_on and executor.retries_a_loss(call):
+            claim.log().warning(
+                "run %r: %s lost its worker beside other suspects, and runs again with no attempt charged",
+                *(claim.spec.id, call.name),
+            )
+            return Release()
+        return verdict(claim, await execute())
 
     async def _process_system_task(self, claim: Claim) -> None:
         connection = self._connection
@@ -407,7 +494,9 @@ class ActivityWorker:
 
     async def _record(self, claim: Claim, outcome: AttemptOutcome) -> bool:
         """Record an activity's outcome. Returns False if another worker holds its lease."""
-        self._free_slot(claim)
+        if isinstance(outcome, ev.ActivityCompleted):
+            self.slots.add_result(claim, len(outcome.result))
+        self.slots.leave(claim)
         if not isinstance(outcome, ev.ActivityEnded):
             self.leases.drop(claim)  # It may be claimed again before the store answers.
             if isinstance(outcome, Retry):
@@ -450,26 +539,41 @@ class ActivityWorker:
     def _close_on_error(self, claim: Claim, error: BaseException) -> None:
         """An error of any kind stays with its claim, since the caller's loop serves the other claims too."""
         self._close(claim)
-        if isinstance(error, KeyboardInterrupt):
+        if is_from_signal(error):
             raise error
         claim.log().exception("run %r: a task failed, and is tried again when its lease ends", claim.spec.id)
 
     def _close(self, claim: Claim) -> None:
         self.leases.drop(claim)
-        if claim in self._in_slots:
-            self._free_slot(claim)
+        self._forget(claim)
         del self._open[claim]
         if not self._open:
             self._all_closed.set()
         if getattr(claim.spec.job, "limit", None):  # It has left a place under its limiter.
             self.fetcher.wake_backlog()
 
-    def _free_slot(self, claim: Claim) -> None:
-        """Free the claim's slot, if it has one, as soon as none of its functions runs."""
-        for attempt in claim.left_running:
-            if attempt.is_alive:
-                attempt.exited().add_done_callback(lambda _: self._free_slot(claim))
-                return
-        self._in_slots.pop(claim, None)
-        if self.free_slots == 1:  # With more, the fetcher was not waiting for a slot.
-            self.fetcher.wake()
+    def _take(self, holder: InHand, run_id: str) -> bool:
+        """Count a task as in hand, and say whether it has a slot."""
+        if in_slot := holder.task.route in self.slots.routes:
+            self.slots.take(holder)
+        else:
+            self.slotless.take(holder, run_id)
+        return in_slot
+
+    def _forget(self, holder: InHand) -> None:
+        if holder.task.route in self.slots.routes:
+            self.slots.forget(holder)
+            return
+        self.slotless.forget(holder)
+        if self.slotless.is_behind and self.accepting:
+            self._claim_slotless_soon()
+
+
+def _may_be_cut(tasks: list[Task], asked: int, max_bytes: int) -> bool:
+    """Whether a claim may have stopped at its bytes. If this misses that, the sweeper finds the rest."""
+    return 0 < len(tasks) < asked and 2 * sum(len(task.body) for task in tasks) > max_bytes
+
+
+def _resolve(future: asyncio.Future[None] | None) -> None:
+    if future and not future.done():
+        future.set_result(None)

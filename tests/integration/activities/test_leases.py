@@ -1,0 +1,184 @@
+"""A lease belongs to a living worker, whatever its loop is busy with and whichever answers it misses."""
+
+import asyncio
+import logging
+import threading
+
+import pytest
+
+import durabbit
+from durabbit.ports import registry
+from durabbit.worker.activities import loop_watch
+from tests.support.harness import failure_in
+from tests.support.waiting import PATIENCE, eventually
+from tests.support.workers import worker_of
+
+LEASE = 0.6
+
+
+def in_another_process(stack, question):
+    """Ask the store, and block the caller's loop until it has answered."""
+
+    async def ask():
+        store = registry.store_for(stack.store)
+        await store.open()
+        try:
+            async with asyncio.timeout(PATIENCE):
+                answers.append(await question(store))
+        finally:
+            await store.close()
+
+    answers, thread = [], threading.Thread(target=lambda: asyncio.run(ask()))
+    thread.start()
+    thread.join()
+    return answers[0]
+
+
+def block_until_renewed(stack, id):
+    """Block the loop until the run's task has a lease that ends a whole lease after the one that it had."""
+
+    async def question(store):
+        [run] = await store.find(stack.name, [(id, None)])
+        [first] = await store.tasks(run.run_id)
+        while (await store.tasks(run.run_id))[0].due < first.due + LEASE:
+            await asyncio.sleep(0.02)
+        return await store.workers(stack.name)
+
+    return in_another_process(stack, question)
+
+
+def calling(app, activity):
+    @app.workflow(id="job")
+    async def job() -> list:
+        return await failure_in(activity())
+
+    return job
+
+
+async def test_an_activity_that_blocks_the_loop_keeps_its_lease_and_is_named(stack, app, caplog):
+    @app.activity(retry=None)
+    async def fetch() -> None:
+        block_until_renewed(stack, "job")
+
+    job = calling(app, fetch)
+    async with app.worker(lease=LEASE) as client:
+        assert await client.run(job) == ["returned", None]
+    assert "run 'job': activity fetch blocks the event loop at " in caplog.text
+    assert "test_leases.py" in caplog.text
+
+
+@pytest.mark.parametrize(("method", "local"), [("claim_tasks", False), ("commit", True)])
+async def test_a_task_keeps_its_lease_while_the_answer_waits_for_the_loop(stack, app, method, local):
+    @app.activity(retry=None, local=local)
+    async def work() -> None: ...
+
+    job, blocked = calling(app, work), []
+    async with app.worker(lease=LEASE) as client:
+        store = client._connection_.store
+        original = getattr(store, method)
+
+        async def answered_late(*args, **kwargs):
+            answer = await original(*args, **kwargs)
+            if answer and not blocked:
+                blocked.append(block_until_renewed(stack, "job"))
+            return answer
+
+        setattr(store, method, answered_late)
+        assert await client.run(job) == ["returned", None]
+    assert blocked
+
+
+async def test_a_worker_whose_loop_is_stuck_lets_its_leases_end(embedded, monkeypatch, caplog):
+    app = embedded.app()
+    monkeypatch.setattr(loop_watch, "STUCK_LEASES", 2)
+
+    async def has_lapsed(store):
+        [run] = await store.find(embedded.name, [("job", None)])
+        while (await store.tasks(run.run_id))[0].due > await store.now():
+            await asyncio.sleep(0.02)
+
+    @app.activity(retry=None)
+    async def spin() -> None:
+        in_another_process(embedded, has_lapsed)
+        seen.extend([renewer.watch.is_stuck, renewer.is_renewing])
+
+    job, seen = calling(app, spin), []
+    async with app.worker(lease=0.3) as client:
+        renewer = worker_of(client).activities.renewer
+        await client.run(job)
+        await eventually(lambda: renewer.is_renewing and not renewer.watch.is_stuck)
+    assert seen == [True, False]
+    [error] = [record for record in caplog.records if record.levelno >= logging.ERROR]
+    assert "stops renewing its leases" in error.getMessage()
+
+
+async def test_the_loop_renews_if_the_thread_gets_no_connection(embedded, monkeypatch):
+    class Refused:
+        async def open(self):
+            raise durabbit.Unavailable("too many connections")
+
+        async def close(self): ...
+
+    app = embedded.app()
+    monkeypatch.setattr(
+        type(registry.store_for(embedded.store)), "for_another_thread", lambda self: Refused()
+    )
+
+    @app.activity(retry=None)
+    async def work() -> None:
+        await asyncio.to_thread(block_until_renewed, embedded, "job")
+
+    job = calling(app, work)
+    async with app.worker(lease=LEASE) as client:
+        assert await client.run(job) == ["returned", None]
+    await eventually(lambda: "durabbit-leases" not in [thread.name for thread in threading.enumerate()])
+
+
+@pytest.mark.parametrize(
+    ("method", "options"),
+    [("claim_tasks", {}), ("claim_backlog", {"limit": 1}), ("commit", {"local": True})],
+)
+async def test_a_task_whose_answer_was_lost_runs_once_and_is_not_charged(app, ledger, method, options):
+    @app.activity(retry=None, **options)
+    async def work() -> None:
+        ledger.write("ran")
+
+    job, lost = calling(app, work), []
+    async with app.worker(lease=3600) as client:
+        store = client._connection_.store
+        original = getattr(store, method)
+
+        async def loses_an_answer(*args, **kwargs):
+            answer = await original(*args, **kwargs)
+            if answer and not lost:
+                lost.append(answer)
+                raise durabbit.Unavailable("the connection was reset")
+            return answer
+
+        setattr(store, method, loses_an_answer)
+        assert await client.run(job) == ["returned", None]
+        await eventually(lambda: worker_of(client).activities.free_slots == 100)
+    assert (len(lost), ledger.lines()) == (1, ["ran"])
+
+
+async def test_a_claim_that_lands_after_it_seemed_to_fail_is_found(app, ledger):
+    @app.activity(retry=None)
+    async def work() -> None:
+        ledger.write("ran")
+
+    job, tries = calling(app, work), []
+    async with app.worker(lease=3600) as client:
+        store = client._connection_.store
+        original = store.claim_tasks
+
+        async def overtaken(*args, **kwargs):
+            """The first try lands only just before the second."""
+            tries.append((args, kwargs))
+            if len(tries) == 1:
+                raise durabbit.Unavailable("the connection was reset")
+            await original(*tries[0][0], **tries[0][1])
+            return await original(*args, **kwargs)
+
+        store.claim_tasks = overtaken
+        assert await client.run(job) == ["returned", None]
+    assert ledger.lines() == ["ran"]
