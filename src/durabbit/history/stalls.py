@@ -13,6 +13,6 @@ def is_harmful(stall: str | None) -> bool:
 def too_large(why: str) -> str:
     """The stall of a run whose step cannot be built, stored or read."""
     return (
-        f"{TOO_LARGE}: {why}. Nothing of it has been stored or started. Bound the fan-out with "
+        f"{TOO_LARGE}: {why}. Nothing of that step has taken effect. Bound the fan-out with "
         "durabbit.batch(fn, items, limit=20), or pass references to large values in place of the values."
     )

@@ -197,3 +197,32 @@ async def test_an_update_skips_only_the_time_that_its_handler_waits(timeless):
             await run.update(add, 0)
         assert await run.update(add, 2) == 2
         assert env.now - began == timedelta(days=2)
+
+
+async def test_a_query_waits_for_the_next_run_while_a_continuation_keeps_signals_from_the_code(app):
+    add, total = durabbit.Signal("add", int), durabbit.Query("total", int)
+    may_end = asyncio.Event()
+
+    @app.activity
+    async def tidy() -> None:
+        await may_end.wait()
+
+    @app.workflow
+    async def counter(count: int) -> None:
+        total.handle(lambda: count)
+        count += await add.receive()
+        try:
+            counter.continue_as_new(count)
+        finally:
+            await durabbit.detached(tidy())
+
+    async with app.worker() as client:
+        run = await client.start(counter, 0)
+        await run.signal(add, 1)
+        assert await run.query(total) == 1
+        await run.signal(add, 10)
+        with pytest.raises(durabbit.Unavailable, match="still waits for its other tasks"):
+            await run.query(total, timeout=1)
+        asking = asyncio.create_task(run.query(total, timeout=40))
+        may_end.set()
+        assert await asking == 11

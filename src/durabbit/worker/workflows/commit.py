@@ -111,6 +111,8 @@ class StepCommit:
                 limits.MAX_UNRECEIVED_SIGNALS - (mail.unreceived if mail else 0),
                 limits.MAX_EVENTS - execution.length,
             )
+            if mail and mail.held_bytes >= limits.MAX_UNRECEIVED_BYTES:
+                step.capacity = 0
         else:
             step.worker = None
             self._end(execution.ending, self.arrivals[progress.taken :], policy)

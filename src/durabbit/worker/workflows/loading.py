@@ -9,7 +9,7 @@ from durabbit.connection.batcher import Batcher
 from durabbit.connection.connection import Connection
 from durabbit.history import events as ev
 from durabbit.operations import reads
-from durabbit.ports.store import Loaded
+from durabbit.ports.store import Loaded, TooLarge
 
 PAGE_BYTES = 4 * 2**20
 PAGE_EVENTS = 2048
@@ -33,7 +33,11 @@ class Loader:
         """The run from this position on. It is whole if it is light, or is `seated` and not very heavy."""
         clock, key = self._connection.clock, (run_id, position)
         asked = clock.uptime()
-        if loaded := await (self._medium(key) if seated else self._connection.load_light(key)):
+        try:
+            loaded = await (self._medium(key) if seated else self._connection.load_light(key))
+        except TooLarge:  # Its row alone, so that it can be read in pages, or else be stalled.
+            [loaded] = await self._connection.store.load([key], 0)
+        if loaded:
             clock.observe(loaded.now, asked)
         return loaded
 

@@ -7,7 +7,7 @@ reads what is new, and replays it. Before that, it waits for a seat for each of 
 |--------------------------------------------------|-------------------------------------------------------|
 | has built a heavy step, and found no seat for it | among the steps of that weight                        |
 | has a heavy history or inbox to read             | among the loads of that weight                        |
-| is stalled on code that did not wait             | the one for retries, which are spaced out             |
+| is stalled on a loop, or on a step too large     | the one for retries, which are spaced out             |
 | may have killed a worker                         | the one for trials                                    |
 
 Seats are always waited for in that order. A step that turns out heavy tries for a seat, and is dropped if it
@@ -58,8 +58,9 @@ LIGHT_STEP_BYTES = 64 * 2**10
 LOAD_BYTES = 16 * 2**20
 STEP_BYTES = 64 * 2**20
 _LONGEST_STALL_PAUSE = 300
-_RESTS_PER_LOOP = 9
-"""How many step timeouts pass between two retries of code that has looped."""
+_COSTLY = (stalls.LOOPING, stalls.TOO_LARGE)
+_TIMEOUTS_BETWEEN_RETRIES = 9
+"""How many step timeouts a worker lets pass after it has paid for a costly stall, before it retries any."""
 _ENDS_BEFORE_A_SEAL = 3
 _LONGEST_SEAL = 300
 _SHARED_SECONDS = 5
@@ -325,12 +326,12 @@ class Stepper:
 
     async def _step_apart(self, run: CachedRun, stored: StoredRun, heavy: int) -> None:
         """Wait for the seats that the run needs, and step it unless its code must not run."""
-        has_looped = (stored.stall or "").startswith(stalls.LOOPING)
-        if run.step_bytes or (stored.stall or "").startswith(stalls.TOO_LARGE):
-            await self.sit(run, "step", self._steps.seats_for(run.step_bytes or STEP_BYTES))
+        is_retry = (stored.stall or "").startswith(_COSTLY)
+        if run.step_bytes:
+            await self.sit(run, "step", self._steps.seats_for(run.step_bytes))
         if heavy:
             await self.sit_to_load(run, heavy)
-        if has_looped:
+        if is_retry:
             await self.sit(run, "retry", self._retry_seat)
         trials = await self.sit_for_trial(run, stored) if suspects.is_suspect(stored) else None
         await self._keep_holding(run)
@@ -344,10 +345,10 @@ class Stepper:
             await self._cancel_unentered(run, stored, ev.decode(stored.cancel))
         elif harm:
             await self.stall(run, loaded, harm)
-        elif has_looped and stored.stall and loaded.now < self._next_retry:
+        elif is_retry and stored.stall and loaded.now < self._next_retry:
             await self.stall(run, loaded, stored.stall)
         else:
-            with self.watchdog.loopers.retry(stored.id) if has_looped else contextlib.nullcontext():
+            with self.watchdog.loopers.retry(stored.id) if is_retry else contextlib.nullcontext():
                 async with (
                     self.suspects.trial(stored, trials, "a step") if trials else contextlib.nullcontext()
                 ):
@@ -441,11 +442,13 @@ class Stepper:
     # Stalls
 
     async def _cause(self, run: CachedRun, stored: StoredRun, error: Exception) -> str:
-        if isinstance(error, TooLarge):
-            return stalls.too_large(f"the store has given up on it ({error})")
+        """Why the run stalls on this error. A costly one puts off this worker's retries."""
         position, text = run.execution.replaying_at if run.execution else None, str(error)
-        if text.startswith(stalls.LOOPING) and (now := self._connection.clock.now()) >= self._next_retry:
-            self._next_retry = now + min(_RESTS_PER_LOOP * self._settings.step_timeout, _LONGEST_STALL_PAUSE)
+        if isinstance(error, TooLarge):
+            text = stalls.too_large(f"the store has given up on it ({error})")
+        if text.startswith(_COSTLY) and (now := self._connection.clock.now()) >= self._next_retry:
+            rest = _TIMEOUTS_BETWEEN_RETRIES * self._settings.step_timeout
+            self._next_retry = now + min(rest, _LONGEST_STALL_PAUSE)
         if position is None or not stored.reset_from or stalls.is_harmful(text):
             return text
         whole = await self._connection.load((run.run_id, 0))
@@ -458,7 +461,8 @@ class Stepper:
         self.unload(run)
         run.step_bytes = 0
         if started is None and stalls.is_harmful(cause):
-            started = await self.loader.started(loaded)
+            with contextlib.suppress(*STALLS):  # This may be the very read that is too large.
+                started = await self.loader.started(loaded)
         # To close a cron run would end its series.
         times_out = (
             started.deadline.timestamp() if started and started.deadline and not started.cron else math.inf
@@ -475,10 +479,8 @@ class Stepper:
             run_log.error("run %r is stalled: %s", stored.id, arguments.without_values(step.stall))
 
     def _next_try(self, loaded: Loaded, cause: str) -> float:
-        if cause.startswith(stalls.TOO_LARGE):
-            return loaded.now + _LONGEST_STALL_PAUSE
         due: float = loaded.now + min(2 ** min(loaded.run.stalls + 1, 9), _LONGEST_STALL_PAUSE)
-        if cause.startswith(stalls.LOOPING):  # By chance, so that no one run takes every retry.
+        if cause.startswith(_COSTLY):  # By chance, so that no one run takes every retry.
             return max(due, self._next_retry + random.random() * min(self._settings.step_timeout, 10))
         return due
 

@@ -1,0 +1,117 @@
+import asyncio
+import contextlib
+
+import pytest
+
+import durabbit
+from tests.integration.harmful_runs import killers
+from tests.support.waiting import becomes, eventually, reaches
+
+
+class Supervisor:
+    """Keeps one daemon running, as an orchestrator does, and counts those that have died."""
+
+    def __init__(self, stack):
+        self.deaths = 0
+        self._stack = stack
+
+    @contextlib.asynccontextmanager
+    async def running(self, build="broken", **variables):
+        async def supervise():
+            while True:
+                daemon = self._stack.spawn(killers, "--lease", "1", "--build", build, **variables)
+                await daemon.exit_status()
+                self.deaths += 1
+
+        task = asyncio.create_task(supervise())
+        try:
+            yield
+        finally:
+            task.cancel()
+            await self._stack.daemons[-1].kill()
+
+    def log(self):
+        return "".join(daemon.log() for daemon in self._stack.daemons)
+
+
+@pytest.fixture
+def supervisor(rabbitmq):
+    return Supervisor(rabbitmq)
+
+
+@pytest.fixture
+async def client(rabbitmq):
+    async with rabbitmq.app(killers.app).connect() as client:
+        yield client
+
+
+async def is_tried_again(run):
+    """Wait until a worker has looked at the stalled run once more."""
+    before = (await run._locate_()).stalls
+
+    async def has_more_stalls():
+        return (await run._locate_()).stalls > before
+
+    await eventually(has_more_stalls)
+
+
+async def test_a_run_that_kills_workers_is_named_and_stalled_and_its_neighbours_are_not(supervisor, client):
+    before = [await client.start(killers.innocent.with_signal(killers.go)) for _ in range(5)]
+    killer = await client.start(killers.at_once.options(id="killer"))
+    after = [await client.start(killers.innocent.with_signal(killers.go)) for _ in range(5)]
+    async with supervisor.running():
+        info = await becomes(killer, "stalled")
+        assert [await run.result() for run in (*before, *after)] == [1] * 10
+        await eventually(lambda: "run 'killer' is stalled: the run's code kills" in supervisor.log())
+    assert supervisor.deaths == 3 and supervisor.log().count("is stalled:") == 1
+    assert "kills its worker" in str(info)
+    assert any("in a step under build 'broken'" in each.message for each in await killer.diagnose())
+
+    async with supervisor.running():
+        await is_tried_again(killer)
+        assert supervisor.deaths == 3
+        await killer.cancel("never mind")
+        with pytest.raises(durabbit.WorkflowCancelled, match="never mind"):
+            await killer.result()
+    assert supervisor.deaths == 3
+
+
+async def test_a_killer_in_a_later_step_is_tried_once_when_resumed_and_goes_on_in_a_new_build(
+    supervisor, client
+):
+    killer = await client.start(killers.later)
+    async with supervisor.running():
+        await becomes(killer, "stalled")
+        assert (deaths := supervisor.deaths) == 4  # The first was in a step from memory, which holds no run.
+        await killer.resume()
+        await eventually(lambda: supervisor.deaths > deaths)
+        await is_tried_again(killer)
+    async with supervisor.running("fixed", TEST_FIXED="1"):
+        assert await killer.result() == 1
+    assert supervisor.deaths == deaths + 1
+
+
+async def test_a_query_that_kills_workers_stalls_its_run_and_is_refused_even_once_that_has_closed(
+    supervisor, client
+):
+    killer = await client.start(killers.asked)
+    async with supervisor.running():
+        await reaches(killer, "run_entered")
+        with pytest.raises(durabbit.NondeterminismError, match=r"kills its worker.* in query 'fatal'"):
+            await killer.query(killers.fatal, timeout=40)
+        assert (await killer.describe()).status == "stalled"
+        await killer.terminate()
+        with pytest.raises(durabbit.NondeterminismError, match="kills its worker"):
+            await killer.query(killers.fatal)
+    assert supervisor.deaths == 3
+
+
+async def test_a_run_whose_workers_keep_dying_for_other_reasons_is_not_stalled(app):
+    app.include(killers.app)
+    async with app.connect() as client:
+        run = await client.start(killers.innocent.with_signal(killers.go))
+        for holder in range(10):
+            await client._connection_.store.claim_runs([(await run._locate_()).run_id], f"dead-{holder}", 0)
+        assert (await run._locate_()).losses == 9
+        async with app.worker():
+            assert await run.result() == 1
