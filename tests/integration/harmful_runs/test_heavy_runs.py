@@ -99,7 +99,7 @@ async def test_heavy_histories_wake_one_at_a_time_in_pages_and_a_small_run_passe
 
 async def test_a_row_that_is_missing_from_a_paged_history_stalls_its_run(app, stack):
     [id] = await asleep(app, 1, 8)
-    await database_at(stack.store).query("DELETE FROM events WHERE seq = 7")
+    await database_at(stack.store).query("DELETE FROM durabbit.events WHERE seq = 7")
     async with app.worker() as client:
         await (run := client.get(id)).signal(go)
         await becomes(run, "stalled")
@@ -263,13 +263,18 @@ async def test_what_the_store_finds_too_large_stalls_its_own_run_and_is_no_outag
         setattr(store, refused, refuse)
         run = await client.start(fan, 4) if refused == "commit" else client.get(id)
         await run.signal(go)
-        await becomes(run, "stalled")
-        assert "a step is too large: the store has given up" in (await run._locate_()).stall
+
+        async def stall():
+            return (await run._locate_()).stall
+
+        assert "a step is too large: the store has given up" in await eventually(stall)
         assert await client.run(fan, 1) == len(CHUNK)
     assert len(tries) <= 2 and "waiting for the store" not in caplog.text
 
 
-async def test_should_continue_as_new_and_diagnose_count_bytes_and_old_histories_replay(timeless, monkeypatch):
+async def test_should_continue_as_new_and_diagnose_count_bytes_and_old_histories_replay(
+    timeless, monkeypatch
+):
     timeless.include(flows)
 
     @timeless.workflow

@@ -23,7 +23,9 @@ def define(app):
     return bulk, waiter
 
 
-async def test_a_backlog_of_new_runs_holds_up_neither_another_workflow_nor_its_own_begun_runs(app, monkeypatch):
+async def test_a_backlog_of_new_runs_holds_up_neither_another_workflow_nor_its_own_begun_runs(
+    app, monkeypatch
+):
     monkeypatch.setattr(admission, "_NEW_SHARE", 2)
     monkeypatch.setattr(admission, "_LONG_LINE", 8)
     monkeypatch.setattr(sweeper, "_PAGE", 4)
@@ -41,7 +43,8 @@ async def test_a_backlog_of_new_runs_holds_up_neither_another_workflow_nor_its_o
         await reaches(begun, "timer_started")
         monkeypatch.setattr(steps.Stepper, "from_store", slow_for_the_backlog)
         backlog = await asyncio.gather(*(client.start(bulk) for _ in range(40)))
-        await eventually(lambda: len(worker_of(serving).workflows.routes_with_room()) == 1)
+        workflows = worker_of(serving).workflows
+        await eventually(lambda: not any("/bulk" in route for route in workflows.routes_with_room()))
         await client.run(waiter.with_signal(go))
         await begun.result()
         assert len(stuck) == 2
@@ -59,11 +62,11 @@ async def test_locked_runs_fill_neither_their_line_nor_the_sweepers_page(rabbitm
             await reaches(run, "timer_started")
     database = await asyncpg.connect(rabbitmq.store.partition("?")[0])
     async with app.connect() as client:
-        async with database.transaction():
-            for run in runs:
-                await client.within(database).signal(run.id, go)
-            async with app.worker():
-                await client.run(bulk, 1.5)
-        await database.close()
+        await (transaction := database.transaction()).start()
+        for run in runs:
+            await client.within(database).signal(run.id, go)
         async with app.worker():
+            await client.run(bulk, 1.5)  # Its timer is due after all of theirs.
+            await transaction.commit()
+            await database.close()
             await asyncio.gather(*(client.get(run.id).result() for run in runs))

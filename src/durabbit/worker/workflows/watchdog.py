@@ -84,9 +84,10 @@ class _Stretch:
 
     __slots__ = ("forbidden_sites", "instance", "is_flagged", "position", "seconds", "sites", "watched")
 
-    def __init__(self, instance: Instance, forbidden_sites: Collection[Site]) -> None:
+    def __init__(self, instance: Instance) -> None:
         self.instance = instance
-        self.forbidden_sites = forbidden_sites
+        self.forbidden_sites: Collection[Site] = ()
+        """Where it is stopped early."""
         self.position = -1
         """That of the input in which its last slice ended."""
         self.seconds = 0.0
@@ -209,7 +210,7 @@ class Watchdog:
         """Unwind the tasks of a run that leaves memory."""
         self._paused.pop(instance, None)
         while True:
-            self._running = _Stretch(instance, ())
+            self._running = _Stretch(instance)
             try:
                 instance.loop.unwind()
                 return
@@ -226,7 +227,9 @@ class Watchdog:
         if self._turn_ends is None:
             self._turn_ends = deadline
             asyncio.get_running_loop().call_soon(self._end_turn)
-        stretch = self._paused.pop(instance, None) or self._new_stretch(instance, began)
+        stretch = self._paused.pop(instance, None) or _Stretch(instance)
+        if self.loopers.known:
+            stretch.forbidden_sites = self.loopers.sites_for(instance.started.workflow, instance.started.id, began)
         self._running = stretch
         try:
             for item in work:
@@ -248,12 +251,6 @@ class Watchdog:
                 started, now = instance.started, self._monotonic()
                 self.loopers.note(started.workflow, started.id, stretch.sites, stretch.watched, now)
         return True
-
-    def _new_stretch(self, instance: Instance, now: float) -> _Stretch:
-        started, loopers = instance.started, self.loopers
-        return _Stretch(
-            instance, loopers.sites_for(started.workflow, started.id, now) if loopers.known else ()
-        )
 
     def _pause(self, stretch: _Stretch, seconds: float) -> None:
         """Keep the count of a stretch that is not over, so that pauses do not save it from the timeout."""
