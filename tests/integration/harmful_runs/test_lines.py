@@ -27,6 +27,7 @@ async def test_a_backlog_of_new_runs_holds_up_neither_another_workflow_nor_its_o
     app, monkeypatch
 ):
     monkeypatch.setattr(admission, "_NEW_SHARE", 2)
+    monkeypatch.setattr(admission, "_LEAST_SHARE", 2)
     monkeypatch.setattr(admission, "_LONG_LINE", 8)
     monkeypatch.setattr(sweeper, "_PAGE", 4)
     bulk, waiter = define(app)

@@ -229,7 +229,9 @@ class Watchdog:
             asyncio.get_running_loop().call_soon(self._end_turn)
         stretch = self._paused.pop(instance, None) or _Stretch(instance)
         if self.loopers.known:
-            stretch.forbidden_sites = self.loopers.sites_for(instance.started.workflow, instance.started.id, began)
+            stretch.forbidden_sites = self.loopers.sites_for(
+                instance.started.workflow, instance.started.id, began
+            )
         self._running = stretch
         try:
             for item in work:
