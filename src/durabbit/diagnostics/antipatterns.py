@@ -11,7 +11,7 @@ def is_large(length: int, size: int) -> bool:
     return length >= limits.CONTINUE_AS_NEW_EVENTS or size >= limits.CONTINUE_AS_NEW_BYTES
 
 
-def of_history(started: ev.RunStarted, burst: ev.Burst | None, length: int, size: int = 0) -> list[Finding]:
+def of_history(started: ev.RunStarted, burst: ev.Burst | None, length: int, size: int) -> list[Finding]:
     """The findings of a history of this many events and bytes."""
     found = []
     if burst := burst or started.last_burst:

@@ -96,14 +96,19 @@ class Sweeper:
             agenda.expect(expiry)
         tasks = agenda.due_now(await store.due_tasks(routes, agenda.horizon, _PAGE))
         await asyncio.gather(*map(self._activities.claim_without_slot, tasks))
-        if len(tasks) == _PAGE:
+        if len(tasks) == _PAGE and not self._activities.slotless.is_behind:
             agenda.sweep_now()
         return len(tasks)
 
     async def _sweep_activities(self, agenda: Agenda) -> int:
         if not (routes := [*self._settings.activity_routes, *self._settings.deferred_routes]):
             return 0
-        activities = agenda.due_now(await self._connection.store.due_tasks(routes, agenda.horizon, _PAGE))
-        self._activities.fetcher.offer(activities, more=len(activities) == _PAGE)
-        backlogs = await self._activities.fetcher.check_backlog()
-        return len(activities) + backlogs if self._activities.free_slots > 0 else 0
+        fetcher = self._activities.fetcher
+        rows = await self._connection.store.due_tasks(routes, agenda.horizon, _PAGE)
+        due = set(agenda.due_now(rows))
+        # The routes share a page, so a part of it may go to tasks that are not due yet.
+        more = len(rows) == _PAGE and 2 * len(due) > _PAGE
+        return (
+            fetcher.take_swept([row for row in rows if row.id in due], more=more)
+            + await fetcher.check_backlog()
+        )
