@@ -253,8 +253,9 @@ async def test_what_the_store_finds_too_large_stalls_its_own_run_and_is_no_outag
     [id] = await asleep(app, 1, 4)
     async with app.worker() as client:
         store = client._connection_.store
+        call = getattr(store, refused)
 
-        async def refuse(first, *args, call=getattr(store, refused)):
+        async def refuse(first, *args):
             if refused == "events" or any(step.size > 100_000 for step in first):
                 tries.append(first)
                 raise TooLarge("it took too long")

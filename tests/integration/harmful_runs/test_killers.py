@@ -82,7 +82,8 @@ async def test_a_killer_in_a_later_step_is_tried_once_when_resumed_and_goes_on_i
     killer = await client.start(killers.later)
     async with supervisor.running():
         await becomes(killer, "stalled")
-        assert (deaths := supervisor.deaths) == 4  # The first was in a step from memory, which holds no run.
+        deaths = supervisor.deaths
+        assert deaths == 4  # The first was in a step from memory, which holds no run.
         await killer.resume()
         await eventually(lambda: supervisor.deaths > deaths)
         await is_tried_again(killer)
