@@ -6,6 +6,7 @@ import math
 from collections.abc import Awaitable, Callable, Coroutine
 from contextvars import Context
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 from durabbit.errors import Unavailable
 from durabbit.ports.interrupts import is_from_signal
@@ -14,6 +15,8 @@ from durabbit.ports.logs import log
 T = TypeVar("T")
 
 RESTART_SECONDS = 1.0
+
+_last_failures: WeakKeyDictionary[asyncio.AbstractEventLoop, float] = WeakKeyDictionary()
 
 
 class Background:
@@ -24,7 +27,6 @@ class Background:
         self._for_callers: set[object] = set()
         self._duties: set[asyncio.Task[Any]] = set()
         self._restarts: dict[object, asyncio.TimerHandle] = {}
-        self._failed_at = -math.inf
         self._on_cancel: list[Callable[[], None]] = []
 
     def __len__(self) -> int:
@@ -97,15 +99,10 @@ class Background:
                 log.error("a background task failed, and is started again", exc_info=error)
             # A timer and not a task, since `asyncio.run` ends by cancelling every task and waiting for it.
             if is_wanted and (error or task.cancelled()):
-                self._failed_at = loop.time()
+                _last_failures[loop] = loop.time()
                 self._restarts[duty] = loop.call_later(RESTART_SECONDS, start)
 
         start()
-
-    @property
-    def is_failing(self) -> bool:
-        """Whether a loop of `keep_running` is down, or has only just been started again."""
-        return asyncio.get_running_loop().time() - self._failed_at < 2 * RESTART_SECONDS
 
     def on_cancel(self, callback: Callable[[], None]) -> None:
         """Have `cancel` call this first."""
@@ -135,6 +132,12 @@ class Background:
         self._for_callers.discard(task.get_coro())
         if not task.cancelled() and (error := task.exception()):
             log.error("a background task failed; the sweeper will take its work up again", exc_info=error)
+
+
+def is_failing() -> bool:
+    """Whether any loop of `keep_running` on this event loop is down, or has only just been started again."""
+    loop = asyncio.get_running_loop()
+    return loop.time() - _last_failures.get(loop, -math.inf) < 2 * RESTART_SECONDS
 
 
 def closed_error() -> Unavailable:

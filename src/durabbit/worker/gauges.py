@@ -13,7 +13,7 @@ _MOST_STALLS_COUNTED = 1000
 
 
 class Gauges:
-    """The levels of a worker's slots, and of its app's stalled runs and waiting tasks."""
+    """The levels of a worker's slots and hung attempts, and of its app's stalled runs and waiting tasks."""
 
     def __init__(self, connection: Connection, settings: Settings, activities: ActivityWorker) -> None:
         self._connection = connection
@@ -21,6 +21,7 @@ class Gauges:
         self._concurrency = settings.concurrency
         self._routes = set(map(Route.parse, settings.activity_routes))
         """Every route that has been reported, so that one that drains is set to zero."""
+        self._have_hung: set[str] = set()
 
     async def sample(self) -> None:
         """Set each gauge, if metrics are on."""
@@ -31,6 +32,10 @@ class Gauges:
         own = {names.APP: app}
         metrics.slots_used.set(self._activities.used_slots, own)
         metrics.slots_limit.set(self._concurrency, own)
+        hung = Counter(claim.call.name for claim in self._activities.slots.hung)
+        self._have_hung.update(hung)
+        for name in self._have_hung:
+            metrics.hung_attempts.set(hung[name], own | {names.ACTIVITY: name})
         stalled = await store.runs(
             app, status=Status.STALLED, workflow=None, labels={}, before=None, limit=_MOST_STALLS_COUNTED
         )

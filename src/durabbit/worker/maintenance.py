@@ -44,7 +44,7 @@ class Maintenance:
         self._outdated = False
 
     async def run(self) -> None:
-        """Perform the duties, for ever."""
+        """Perform the other duties, for ever."""
         lease, run_routes = self._settings.lease, frozenset(self._settings.run_routes)
         while True:
             await self.prune()
@@ -52,11 +52,20 @@ class Maintenance:
             for run_id in await upgrade.left_by_older_workers(self._connection, run_routes):
                 self._workflows.wake(run_id)
             await asyncio.sleep(min(lease / 3, PERIOD, max(self._catalog.retention or lease, 1)))
+
+    async def keep_registering(self) -> None:
+        """Say again and again that this worker is alive. No other duty can delay that, or fail before it."""
+        while True:
+            await asyncio.sleep(min(self._settings.lease / 3, PERIOD))
             await self.register()
 
     async def register(self) -> None:
         """Say that this worker is alive for another lease."""
         await self._register(self._connection.store, self._settings.lease)
+
+    async def try_register(self) -> None:
+        """The same, but a store that is away or takes no writes raises `Unavailable`."""
+        await self._register(self._connection.once.store, self._settings.lease)
 
     async def withdraw(self) -> None:
         """Say that this worker is gone. A store that is away raises `Unavailable`."""
@@ -84,7 +93,9 @@ class Maintenance:
             busy=self._activities.used_slots,
             version=_VERSION,
         )
-        is_outdated = await store.register(connection.app, Peer(connection.address, ev.encode(info)), lease)
+        peer = Peer(connection.address, ev.encode(info))
+        self._activities.renewer.registration = peer if lease else None
+        is_outdated = await store.register(connection.app, peer, lease)
         if is_outdated and not self._outdated:
             self._outdated = True
             log.warning(

@@ -32,6 +32,7 @@ from durabbit.worker.activities.runner import enter_lifespans
 from durabbit.worker.activities.worker import ActivityWorker
 from durabbit.worker.agenda import Agendas
 from durabbit.worker.deliveries import unpack
+from durabbit.worker.health import Health
 from durabbit.worker.maintenance import Maintenance
 from durabbit.worker.results import Results
 from durabbit.worker.settings import Settings
@@ -71,6 +72,7 @@ class Worker:
         self.workflows = WorkflowWorker(catalog, connection, settings, self.activities, results, agendas.runs)
         self.sweeper = Sweeper(connection, settings, agendas, self.workflows, self.activities)
         self.maintenance = Maintenance(catalog, connection, settings, self.workflows, self.activities)
+        self.health = Health(connection, self.activities, self.maintenance)
 
     # Starting and stopping
 
@@ -121,6 +123,7 @@ class Worker:
             await connection.transport.consume(routes.transport_queue(queue, routes.RUNS), self._on_delivery)
         await self.activities.start()
         self.sweeper.start(self._feeders)
+        self._feeders.keep_running(self.maintenance.keep_registering)
         self._feeders.keep_running(self.maintenance.run)
         log.info("worker for app %r is ready on queues %s", connection.app, ", ".join(settings.queues))
 

@@ -14,10 +14,12 @@ from durabbit.cli import restart
 from durabbit.cli.daemon import serving
 from durabbit.cli.daemon.orders import Orders
 from durabbit.cli.program import exit_status
+from durabbit.worker import isolation
 
 
 def _serve(lifeline: socket.socket) -> None:
     lifeline.set_inheritable(False)
+    isolation.keep_from_forks(lifeline)
     if orders := _ask_for_orders(lifeline):
         threading.Thread(
             target=_end_with_supervisor, args=(lifeline, orders.longest_stop), daemon=True

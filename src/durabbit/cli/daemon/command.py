@@ -23,6 +23,7 @@ from durabbit.worker.settings import (
 commands = typer.Typer()
 
 _MAX_PROCESSES = 256
+_MAX_HUNG = 100
 
 
 @commands.command()
@@ -54,6 +55,9 @@ def worker(
     process_memory: Annotated[
         int, typer.Option(metavar="MIB", help="Peak memory after which an activity process is replaced.")
     ] = PROCESS_MEMORY,
+    max_hung: Annotated[
+        int, typer.Option(min=1, metavar="N", help="Hung attempts at which a worker is to be replaced.")
+    ] = _MAX_HUNG,
     log_format: Annotated[
         LogFormat | None,
         typer.Option(case_sensitive=False, envvar="DURABBIT_LOG_FORMAT", help="By default, text."),
@@ -80,6 +84,7 @@ def worker(
         activity_processes=activity_processes,
         process_attempts=process_attempts,
         process_memory=process_memory,
+        max_hung=max_hung,
         log_level=log_level,
         log_format=log_format,
         health=None if health_port is None else (health_host.strip(), health_port),

@@ -9,11 +9,12 @@ from collections.abc import Callable
 from enum import StrEnum
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from durabbit.cli import text
 from durabbit.errors import ConfigurationError
 from durabbit.telemetry.logs import log
+from durabbit.worker import isolation
 
 LOOPBACK = "127.0.0.1"
 ANSWER_SECONDS = 3
@@ -26,13 +27,25 @@ class Question(StrEnum):
     READY = "/readyz"
 
 
-Probe: TypeAlias = Callable[[Question], str | None]
-"""Says what is wrong, if anything is."""
+class Reply(NamedTuple):
+    """What a probe is told."""
+
+    is_well: bool
+    message: str
 
 
-def not_started(question: Question) -> str | None:
-    """Answer a probe for a process that is alive, and has not started its worker."""
-    return None if question is Question.LIVE else "it has not started yet"
+OK = Reply(True, "ok")
+Probe: TypeAlias = Callable[[Question], Reply]
+
+
+def only_alive(question: Question, why: str) -> Reply:
+    """Answer a probe for a process that is alive, and is not ready."""
+    return OK if question is Question.LIVE else Reply(False, why)
+
+
+def not_started(question: Question) -> Reply:
+    """Answer a probe for a process that has not started its worker."""
+    return only_alive(question, "it has not started yet")
 
 
 class _Server(socketserver.ThreadingTCPServer):
@@ -44,6 +57,7 @@ class _Server(socketserver.ThreadingTCPServer):
         super().__init__(listener.getsockname(), _ProbeHandler, bind_and_activate=False)
         self.socket.close()
         self.socket, self.probe = listener, probe
+        isolation.keep_from_forks(listener)
 
 
 class _ProbeHandler(BaseHTTPRequestHandler):
@@ -57,8 +71,8 @@ class _ProbeHandler(BaseHTTPRequestHandler):
             question = Question(self.path.partition("?")[0].rstrip("/"))
         except ValueError:
             return self._answer(HTTPStatus.NOT_FOUND, f"ask for {' or '.join(Question)}")
-        problem = self.server.probe(question)
-        return self._answer(HTTPStatus.SERVICE_UNAVAILABLE if problem else HTTPStatus.OK, problem or "ok")
+        is_well, message = self.server.probe(question)
+        return self._answer(HTTPStatus.OK if is_well else HTTPStatus.SERVICE_UNAVAILABLE, message)
 
     do_HEAD = do_GET
 
@@ -135,15 +149,15 @@ def _listen(host: str, port: int) -> socket.socket:
         ) from None
 
 
-def ask(port: int, question: Question) -> str | None:
-    """What another process on this host says is wrong with it."""
+def ask(port: int, question: Question) -> Reply:
+    """What another process on this host says of its health."""
     connection = http.client.HTTPConnection(LOOPBACK, port, timeout=ANSWER_SECONDS + 1)
     with contextlib.closing(connection):
         try:
             connection.request("GET", question)
             answer = connection.getresponse()
-            return None if answer.status == HTTPStatus.OK else answer.read().decode().strip()
+            return Reply(answer.status == HTTPStatus.OK, answer.read().decode().strip())
         except ConnectionError:  # It has just ended, and its supervisor is about to hear of that.
-            return None if question is Question.LIVE else "it has ended"
+            return only_alive(question, "it has ended")
         except (OSError, http.client.HTTPException):
-            return "it does not answer"
+            return Reply(False, "it does not answer")

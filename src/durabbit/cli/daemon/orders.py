@@ -22,6 +22,7 @@ class Orders(Struct, frozen=True, kw_only=True):
     activity_processes: int | None
     process_attempts: int
     process_memory: int
+    max_hung: int
     log_level: LogLevel | None
     log_format: LogFormat | None
     health: tuple[str, int] | None

@@ -1,6 +1,7 @@
 """One worker process, from loading the app to its exit."""
 
 import asyncio
+import atexit
 import importlib
 import importlib.util
 import os
@@ -8,33 +9,45 @@ import signal
 import socket
 import sys
 import threading
+from collections import Counter
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, closing, suppress
 from functools import partial
+from typing import cast
 
 from durabbit.app import App
 from durabbit.cli import restart, seeding
 from durabbit.cli.daemon import health, prelude
-from durabbit.cli.daemon.health import Question
+from durabbit.cli.daemon.health import Question, Reply
 from durabbit.cli.daemon.orders import Orders
 from durabbit.cli.logs import LogLevel, log_to_stderr
 from durabbit.cli.restart import STOP_SIGNALS
-from durabbit.client.client import Client
-from durabbit.errors import Unavailable
 from durabbit.telemetry import exporting
 from durabbit.telemetry.logs import log
+from durabbit.worker.settings import Settings
+from durabbit.worker.worker import Worker
 
 _STRAGGLER_SECONDS = 2
-_STORE_SECONDS = health.ANSWER_SECONDS - 1
+_LAST_THREADS_SECONDS = 5
+_LOOK_SECONDS = 0.5
 
 
 class _Daemon:
     """Runs one worker until a stop signal, and answers for its health."""
 
-    def __init__(self, worker: AbstractAsyncContextManager[Client], loop: asyncio.AbstractEventLoop) -> None:
-        self._worker = worker
+    def __init__(
+        self,
+        running: AbstractAsyncContextManager[Worker],
+        loop: asyncio.AbstractEventLoop,
+        max_hung: int,
+        *,
+        is_supervised: bool,
+    ) -> None:
+        self._running = running
         self._loop = loop
-        self._client: Client | None = None
+        self._max_hung = max_hung
+        self._is_supervised = is_supervised
+        self._worker: Worker | None = None
         self._stopping = False
 
     async def run(self, on_start: Callable[[], None]) -> None:
@@ -45,9 +58,9 @@ class _Daemon:
                 async with asyncio.timeout(None) as until_signal:
                     for number in STOP_SIGNALS:
                         self._loop.add_signal_handler(number, self._stop, until_signal, number)
-                    self._client = await stack.enter_async_context(self._worker)
+                    self._worker = await stack.enter_async_context(self._running)
                     on_start()
-                    await self._loop.create_future()
+                    await self._until_worn_out(self._worker)
             except TimeoutError:
                 if not until_signal.expired():
                     raise
@@ -58,26 +71,46 @@ class _Daemon:
             log.info("stopping on %s", number.name)
             until_signal.reschedule(0)
 
-    def probe(self, question: Question) -> str | None:
-        """Say what is wrong with the worker, if anything. It is called from another thread."""
+    async def _until_worn_out(self, worker: Worker) -> None:
+        """Returns only where a supervisor will start another worker."""
+        while self._stopping or not self._is_supervised or worker.health.hung.total() < self._max_hung:
+            try:
+                await asyncio.sleep(_LOOK_SECONDS)
+            except asyncio.CancelledError:
+                if self._stopping:
+                    raise
+                cast("asyncio.Task[None]", asyncio.current_task()).uncancel()  # An activity has cancelled it.
+        self._stopping = True
+        log.error("stopping, to be replaced, since %s", _hanging(worker.health.hung))
+
+    def probe(self, question: Question) -> Reply:
+        """Say how the worker is. It is called from another thread."""
         if self._stopping:
-            return None if question is Question.LIVE else "it is stopping"
-        answer = asyncio.run_coroutine_threadsafe(self._problem(question), self._loop)
+            return health.only_alive(question, "it is stopping")
+        answer = asyncio.run_coroutine_threadsafe(self._reply(question), self._loop)
         try:
             return answer.result(health.ANSWER_SECONDS)
         except TimeoutError:
-            return f"the event loop has been blocked for {health.ANSWER_SECONDS} s"
+            answer.cancel()
+            return Reply(False, f"the event loop has been blocked for {health.ANSWER_SECONDS} s")
+        except Exception as error:  # Its text may name hosts and users, so only the log has it.
+            log.exception("the health check failed")
+            return Reply(False, f"the check failed with {type(error).__name__}")
 
-    async def _problem(self, question: Question) -> str | None:
-        if self._client is None:
+    async def _reply(self, question: Question) -> Reply:
+        if self._worker is None:
             return health.not_started(question)
-        if question is Question.LIVE:
-            return None
-        try:
-            await asyncio.wait_for(self._client._connection_.store.now(), _STORE_SECONDS)
-        except (Unavailable, TimeoutError):
-            return "the store does not answer"  # The cause names hosts and users, so only the log has it.
-        return None
+        hung = self._worker.health.hung
+        if hung.total() >= self._max_hung:
+            # Its supervisor replaces it, so the other workers of its container need no restart.
+            return Reply(self._is_supervised and question is Question.LIVE, _hanging(hung))
+        if question is Question.READY and (problem := await self._worker.health.problem()):
+            return Reply(False, problem)
+        return Reply(True, f"ok, but {_hanging(hung)}") if hung else health.OK
+
+
+def _hanging(hung: Counter[str]) -> str:
+    return "attempts hang: " + ", ".join(f"{count} of {name}" for name, count in hung.most_common())
 
 
 def serve(orders: Orders, lifeline: socket.socket | None = None) -> None:
@@ -101,9 +134,8 @@ def _serve_app(app: App, orders: Orders, endpoints: health.Endpoints, lifeline: 
             with suppress(ConnectionError):
                 lifeline.sendall(f"{port}\n".encode())
 
-    worker = app.worker(
-        store=orders.target.store,
-        broker=orders.target.broker,
+    settings = Settings.of(
+        app._catalog_,
         queues=orders.queues,
         concurrency=orders.concurrency,
         lease=orders.lease,
@@ -115,11 +147,12 @@ def _serve_app(app: App, orders: Orders, endpoints: health.Endpoints, lifeline: 
         process_attempts=orders.process_attempts,
         process_memory=orders.process_memory,
     )
+    running = app._worker_(settings, orders.target.store, orders.target.broker)
     log_to_stderr(orders.log_level, orders.log_format, default=LogLevel.INFO, show_pid=lifeline is not None)
     loops = importlib.import_module("uvloop") if importlib.util.find_spec("uvloop") else asyncio
     with exporting.exporting(app.name):
         with asyncio.Runner(loop_factory=loops.new_event_loop) as runner, closing(endpoints):
-            daemon = _Daemon(worker, runner.get_loop())
+            daemon = _Daemon(running, runner.get_loop(), orders.max_hung, is_supervised=lifeline is not None)
             endpoints.probe = daemon.probe
             port = endpoints.open()
             runner.run(daemon.run(report_start))
@@ -130,6 +163,12 @@ def _serve_app(app: App, orders: Orders, endpoints: health.Endpoints, lifeline: 
         for number in STOP_SIGNALS:  # The loop took its handlers with it, and spans are still to be sent.
             signal.signal(number, signal.SIG_IGN)
     log.info("the worker has stopped")
+    if restart.is_possible():
+        # Python now waits for the threads of every executor, and only then calls its exit functions.
+        deadline = threading.Timer(_LAST_THREADS_SECONDS, _leave_stragglers)
+        deadline.daemon = True
+        deadline.start()
+        atexit.register(deadline.cancel)
 
 
 def _leave_stragglers() -> None:

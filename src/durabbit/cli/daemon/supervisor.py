@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import msgspec
 
 from durabbit.cli.daemon import health
-from durabbit.cli.daemon.health import Question
+from durabbit.cli.daemon.health import OK, Question, Reply
 from durabbit.cli.daemon.orders import Orders
 from durabbit.cli.logs import LogLevel, log_to_stderr
 from durabbit.cli.restart import STOP_SIGNALS
@@ -32,11 +32,12 @@ class _Place:
     health_port: int | None = None
     """Set once the worker has started."""
 
-    def problem(self, question: Question) -> str | None:
+    def ask(self, question: Question) -> Reply:
         process, port = self.process, self.health_port
         if process is None or port is None:
-            return None if question is Question.LIVE else "a process has not started yet"
-        return (problem := health.ask(port, question)) and f"process {process.pid}: {problem}"
+            return health.only_alive(question, "a process has not started yet")
+        reply = health.ask(port, question)
+        return reply if reply == OK else Reply(reply.is_well, f"process {process.pid}: {reply.message}")
 
 
 class _Supervisor:
@@ -126,12 +127,13 @@ class _Supervisor:
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(place.process.pid, number)  # `send_signal` could reap it behind asyncio's back.
 
-    def probe(self, question: Question) -> str | None:
-        """Say what is wrong with the workers, if anything. It is called from another thread."""
+    def probe(self, question: Question) -> Reply:
+        """Give the worst of the workers' replies. It is called from another thread."""
         if self._stopping.is_set():
-            return None if question is Question.LIVE else "it is stopping"
+            return health.only_alive(question, "it is stopping")
         with ThreadPoolExecutor(len(self._places)) as threads:
-            return next(filter(None, threads.map(lambda place: place.problem(question), self._places)), None)
+            replies: list[Reply] = list(threads.map(lambda place: place.ask(question), self._places))
+            return min(replies, key=lambda reply: (reply.is_well, reply == OK))
 
 
 def supervise(orders: Orders, processes: int) -> int:

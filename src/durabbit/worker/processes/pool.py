@@ -70,7 +70,6 @@ class Pool:
         self._catalog = catalog
         self._client = client
         self._limit = 0
-        self._attempts: set[ProcessAttempt] = set()
         self._waiting: deque[ProcessAttempt] = deque()
         self._processes: set[ActivityProcess] = set()
         self._idle: list[ActivityProcess] = []
@@ -79,11 +78,6 @@ class Pool:
         self._first_start: asyncio.Future[None] | None = None
         self._has_worked = False
         """Whether any process has become ready, so that one that cannot is a passing fault."""
-
-    @property
-    def room(self) -> int:
-        """How many more attempts would get a process without waiting for another attempt."""
-        return self._limit - len(self._attempts)
 
     @property
     def is_starting(self) -> bool:
@@ -120,13 +114,11 @@ class Pool:
 
     def submit(self, attempt: ProcessAttempt) -> None:
         """Run the attempt as soon as there is a process for it."""
-        self._attempts.add(attempt)
         attempt.exited().add_done_callback(lambda _: self._forget(attempt))
         self._waiting.append(attempt)
         self._dispatch()
 
     def _forget(self, attempt: ProcessAttempt) -> None:
-        self._attempts.discard(attempt)
         if attempt in self._waiting:
             self._waiting.remove(attempt)
 
