@@ -57,6 +57,8 @@ app.converter(Grain, encode=lambda grain: grain.kind, decode=Grain)
 
 @app.lifespan
 async def stone():
+    if os.environ.get("MILL_IS_BROKEN"):
+        raise ConnectionError("no water")
     yield Stone(os.getpid())
     if path := os.environ.get("MILL_LEDGER"):
         Ledger(path).write(f"closed {os.getpid()}")

@@ -74,6 +74,16 @@ async def test_a_worker_that_stops_hands_its_attempts_back_uncharged(embedded, l
             assert (activity.state, activity.attempt) == ("queued", 1)
 
 
+async def test_a_process_that_cannot_start_costs_one_attempt(embedded, monkeypatch):
+    async with embedded.app(mill.app).worker(process_attempts=1) as client:
+        await client.run(mill.call, "pid", [])
+        monkeypatch.setenv("MILL_IS_BROKEN", "yes")
+        error_type, message, attempts = await client.run(mill.call, "crash", ["exit"])
+    assert (error_type, attempts) == ("AttemptCrashed", 1)
+    assert message.startswith("an activity process could not start")
+    assert message.endswith("ConnectionError: no water")
+
+
 SCRIPT = """
 import asyncio, dataclasses, durabbit
 app = durabbit.App("script", store="memory://")

@@ -43,6 +43,8 @@ def _main(program: str, channel: int, lifeline: int) -> None:
         os.close(lifeline)
         os.setpgid(0, 0)
         _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as preference:
+            preference.write("1000")  # Out of memory, Linux is to kill this process and not its worker.
         if os.getppid() == keeper:
             sys.path[:] = json.loads(os.environ.pop(PATH_VARIABLE))
             importlib.import_module(program).main(channel)

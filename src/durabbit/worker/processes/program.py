@@ -29,7 +29,7 @@ from durabbit.telemetry.logs import attempt_fields
 from durabbit.tokens import CancellationToken
 from durabbit.values import storable
 from durabbit.worker import isolation
-from durabbit.worker.activities.attempt import Attempt, Stop
+from durabbit.worker.activities.attempt import Attempt, Ended, Stop
 from durabbit.worker.activities.outcome import AttemptOutcome, OutcomeRules, Retry, deadline_of
 from durabbit.worker.activities.runner import Runner, enter_lifespans
 from durabbit.worker.processes import keeper, logs, origin, relay
@@ -85,10 +85,14 @@ class _OwnAttempt(Attempt):
         self.token.cancel(message.reason)
 
     def stop(self, why: Stop, reason: str | None) -> None:
+        """Fire the token at once, in any thread, and cancel the task as soon as the loop turns."""
         self.stopped = why
         self.token.cancel(reason)
+        self.loop.call_soon_threadsafe(self._cancel_task)
+
+    def _cancel_task(self) -> None:
         if self._task and self._task is not self._token.raised_in:  # A second error would end its cleanup.
-            self._task.cancel(reason)
+            self._task.cancel(self.token.reason)
 
 
 class _Program:
@@ -125,8 +129,7 @@ class _Program:
                             attempt.fire(message.fired)
                         soon(self._starts.put_nowait, (message, attempt))
                     case Interrupt() if attempt:
-                        soon(attempt.stop, message.why, message.reason)  # Ahead of the end that it causes.
-                        attempt.token.cancel(message.reason)
+                        attempt.stop(message.why, message.reason)
                     case Fire() if attempt:
                         attempt.fire(message)
                     case StoreAnswer():
@@ -169,15 +172,16 @@ class _Program:
         context.run(current_attempt.set, info)
         context.run(attempt_fields.set, start.fields.copy)
         context.run(spans.continue_from, start.span)
-        runner.start(activity, function, attempt, context)
         if attempt.stopped:
-            attempt.stop(attempt.stopped, attempt.token.reason)
+            attempt.ended.set_result(Ended(error=asyncio.CancelledError()))
+        else:
+            runner.start(activity, function, attempt, context)
         with contextlib.closing(await attempt.ended) as ended:
-            if attempt.stopped not in (None, Stop.CANCEL):
+            if (stopped := attempt.stopped) not in (None, Stop.CANCEL):
                 return None
-            cancelled, now = attempt.stopped is Stop.CANCEL, self._clock.now()
+            cancelled, now = stopped is Stop.CANCEL, self._clock.now()
             return rules.decide_outcome(
-                ended, attempt.stopped, now, cancelled=cancelled, token_fired=attempt.has_fired
+                ended, stopped, now, cancelled=cancelled, token_fired=attempt.has_fired
             )
 
     def _has_leftovers(self) -> bool:
