@@ -28,7 +28,6 @@ from durabbit.worker.settings import Settings
 from durabbit.worker.worker import Worker
 
 _STRAGGLER_SECONDS = 2
-_LAST_THREADS_SECONDS = 5
 _LOOK_SECONDS = 0.5
 
 
@@ -165,7 +164,7 @@ def _serve_app(app: App, orders: Orders, endpoints: health.Endpoints, lifeline: 
     log.info("the worker has stopped")
     if restart.is_possible():
         # Python now waits for the threads of every executor, and only then calls its exit functions.
-        deadline = threading.Timer(_LAST_THREADS_SECONDS, _leave_stragglers)
+        deadline = threading.Timer(_STRAGGLER_SECONDS, _leave_stragglers)
         deadline.daemon = True
         deadline.start()
         atexit.register(deadline.cancel)

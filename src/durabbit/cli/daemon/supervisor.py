@@ -70,7 +70,14 @@ class _Supervisor:
         clock, pause = asyncio.get_running_loop().time, 0.0
         while not self._stopping.is_set():
             born = clock()
-            pid, status = await self._run_worker(place)
+            try:
+                pid, status = await self._run_worker(place)
+            except OSError as error:  # The system is short of memory, processes or files.
+                if not self._one_has_started.is_set():
+                    raise
+                log.error("a worker could not be started, and is tried again: %s", error)
+                await wait_or_timeout(self._stopping, pause := _longer(pause))
+                continue
             if self._stopping.is_set():
                 return status
             how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
@@ -79,7 +86,7 @@ class _Supervisor:
                     log.error("process %d %s before its worker had started", pid, how)
                 return 1
             lasted = clock() - born > _LONGEST_PAUSE
-            pause = _SHORTEST_PAUSE if lasted else min(max(2 * pause, _SHORTEST_PAUSE), _LONGEST_PAUSE)
+            pause = _SHORTEST_PAUSE if lasted else _longer(pause)
             log.warning("process %d %s. Another starts in %g s.", pid, how, pause)
             await wait_or_timeout(self._stopping, pause)
         return 0
@@ -134,6 +141,10 @@ class _Supervisor:
         with ThreadPoolExecutor(len(self._places)) as threads:
             replies: list[Reply] = list(threads.map(lambda place: place.ask(question), self._places))
             return min(replies, key=lambda reply: (reply.is_well, reply == OK))
+
+
+def _longer(pause: float) -> float:
+    return min(max(2 * pause, _SHORTEST_PAUSE), _LONGEST_PAUSE)
 
 
 def supervise(orders: Orders, processes: int) -> int:
