@@ -5,6 +5,7 @@ import logging
 import threading
 
 import pytest
+from msgspec import structs
 
 import durabbit
 from durabbit.ports import registry
@@ -159,6 +160,41 @@ async def test_a_task_whose_answer_was_lost_runs_once_and_is_not_charged(app, le
         assert await client.run(job) == ["returned", None]
         await eventually(lambda: worker_of(client).activities.free_slots == 100)
     assert (len(lost), ledger.lines()) == (1, ["ran"])
+
+
+async def test_a_task_that_another_workers_step_made_is_not_taken_for_a_reserved_one(embedded, ledger):
+    app, claimed, finish = embedded.app(), asyncio.Event(), asyncio.Event()
+
+    @app.activity(retry=None, local=True)
+    async def work() -> None:
+        ledger.write("ran")
+        claimed.set()
+        await finish.wait()
+
+    job = calling(app, work)
+    async with app.worker() as client:
+        store, activities = client._connection_.store, worker_of(client).activities
+        commit, tasks = store.commit, store.tasks
+
+        async def overtaken(steps):
+            """Another worker takes the same step first, and leaves its task to the fleet."""
+            store.commit, [step] = commit, steps
+            [task] = step.new_tasks
+            other = structs.replace(task, holder=None, due=0, body=task.body + b" ")
+            await commit([structs.replace(step, new_tasks=[other])])
+            return await commit(steps)
+
+        async def slow(run_id):
+            await claimed.wait()
+            return await tasks(run_id)
+
+        store.commit, store.tasks = overtaken, slow
+        run = await client.start(job)
+        await claimed.wait()
+        await eventually(lambda: not activities._claimer.reserved)
+        finish.set()
+        assert await run.result() == ["returned", None]
+    assert ledger.lines() == ["ran"]
 
 
 async def test_a_claim_that_lands_after_it_seemed_to_fail_is_found(app, ledger):

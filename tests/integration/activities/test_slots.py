@@ -175,7 +175,7 @@ async def test_a_full_worker_gives_its_messages_back_and_later_finds_what_it_mis
         worker = worker_of(client)
         await eventually(lambda: worker.activities.fetcher._is_paused and worker.workflows.idle)
         await eventually(lambda: not client._connection_.notifier.outbox.busy)
-        worker.activities.fetcher.offer([], more=False)  # What its first sweep may have found.
+        worker.activities.fetcher.take_swept([], more=False)  # What its first sweep may have found.
         release.set()
         assert [await run.result() for run in runs] == 5 * [["returned", None]]
 

@@ -1,22 +1,20 @@
-"""The tasks that the store may have given to this worker, which has yet to hear so.
+"""Claims tasks in the store, and keeps track of those that it may have won without having heard so.
 
 The answer to a claim, or to a step that reserves tasks, can be slow or lost. Meanwhile the `Renewer` keeps
 their leases, and afterwards this worker asks the store what it holds. So nobody is charged for either.
 """
 
 import asyncio
-import contextlib
 import itertools
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import NamedTuple
 
 from durabbit.connection.connection import Connection
-from durabbit.ports.store import NewTask, Store, Task
+from durabbit.ports.background import Background
+from durabbit.ports.store import ClaimRequest, NewTask, Store, Task
+from durabbit.worker.activities.leases import Leases
 from durabbit.worker.settings import Settings
-
-Ask: TypeAlias = Callable[[Store, int], Awaitable[list[Task]]]
-"""Makes a claim in this store, under this number."""
 
 _FIRST_PAUSE = 0.05
 
@@ -58,31 +56,55 @@ class Tries:
     unanswered: list[int] = field(default_factory=list)
 
 
-class Claimer:
-    """Makes claims in the store, and finds the tasks of those whose answers were lost."""
+class Won(NamedTuple):
+    """The answer to a claim."""
 
-    def __init__(self, connection: Connection, settings: Settings) -> None:
+    tasks: list[Task]
+    may_be_cut: bool
+    """Whether it may have stopped at its bytes. Where this misses that, the sweeper finds the rest."""
+
+
+class Claimer:
+    """Makes claims in the store, and finds the tasks of those whose answers were lost.
+
+    The caller of a claim must hold its tasks before it next waits, since their renewals here then end.
+    """
+
+    def __init__(self, connection: Connection, leases: Leases, settings: Settings) -> None:
         self.reserved: dict[str, Reservation] = {}
         """By the task's id."""
         self.under_way: dict[Tries, None] = {}
+        self.late: asyncio.Queue[list[Task]] = asyncio.Queue()
+        """The tasks of tries that seemed to fail, and have landed after all."""
+        self.watching = Background()
         self._connection = connection
+        self._leases = leases
         self._lease = settings.lease
         # A task that is cancelled meanwhile moves to its run's route.
         self._routes = [*settings.activity_routes, *settings.pulled_routes, *settings.run_routes]
         self._numbers = itertools.count(1)
 
-    @contextlib.contextmanager
-    def claiming(self) -> Iterator[Tries]:
-        """A claim, whose leases are renewed until the block ends. By then its tasks must be held."""
-        self.under_way[tries := Tries(self._connection.clock.now())] = None
-        try:
-            yield tries
-        finally:
-            del self.under_way[tries]
+    async def by_id(self, task_ids: list[str], routes: list[str], max_bytes: int) -> Won:
+        """Claim these tasks, if they are on these routes."""
+        holder, lease = self._connection.address, self._lease
 
-    async def claim(self, tries: Tries, ask: Ask) -> list[Task]:
-        """Ask until the store answers. The tries that stay unanswered may still land: see `late_tasks`."""
-        store = self._connection.once.store
+        def ask(store: Store, number: int) -> Awaitable[list[Task]]:
+            wanted = [each for each in dict.fromkeys(task_ids) if not self._is_own(each)]
+            return store.claim_tasks(wanted, routes, holder, lease, number=number, max_bytes=max_bytes)
+
+        return _won(await self._claim(ask), len(task_ids), max_bytes)
+
+    async def from_backlog(self, request: ClaimRequest, max_bytes: int) -> Won:
+        """Claim the first tasks of a route's backlog."""
+        holder, lease = self._connection.address, self._lease
+
+        def ask(store: Store, number: int) -> Awaitable[list[Task]]:
+            return store.claim_backlog(request, holder, lease, number=number, max_bytes=max_bytes)
+
+        return _won(await self._claim(ask), request.count + request.lost, max_bytes)
+
+    async def _claim(self, ask: Callable[[Store, int], Awaitable[list[Task]]]) -> list[Task]:
+        store, tries = self._connection.once.store, Tries(self._connection.clock.now())
 
         async def try_once() -> list[Task]:
             if tries.unanswered and (tasks := await self.reclaim(store, tries.unanswered[-1])):
@@ -93,29 +115,44 @@ class Claimer:
             tries.unanswered.pop()
             return tasks
 
-        return await self._connection.retry(try_once)
+        self.under_way[tries] = None
+        try:
+            return await self._connection.retry(try_once)
+        finally:
+            asyncio.get_running_loop().call_soon(self.under_way.pop, tries)
+            for number in tries.unanswered:
+                self.watching.spawn(self._watch_for(number))
 
-    async def late_tasks(self, number: int) -> list[Task]:
-        """Watch for a lease's length whether a try lands after all, and give its tasks if it does."""
+    async def _watch_for(self, number: int) -> None:
+        """A claim whose connection broke may still land. That is looked for during one lease."""
         pause, waited = _FIRST_PAUSE, 0.0
         while waited < self._lease:
             await asyncio.sleep(pause)
             if tasks := await self.reclaim(self._connection.store, number):
-                return tasks
+                self.late.put_nowait(tasks)
+                return
             pause, waited = min(2 * pause, self._lease / 3), waited + pause
-        return []
 
     async def reclaim(self, store: Store, number: int) -> list[Task]:
         """Renew the leases that the try with this number has won, and give their tasks."""
         return await store.reclaim(self._routes, self._connection.address, number, self._lease)
 
-    def may_have_lapsed(self, task_id: str) -> bool:
-        """Whether the task has been reserved for so long that the store may show its lease as ended."""
-        reservation = self.reserved.get(task_id)
-        return reservation is not None and self._connection.clock.now() >= reservation.since + self._lease
+    async def committed_tasks(self, in_doubt: list[Reservation]) -> dict[str, Task]:
+        """Those of one step's reserved tasks that this worker does hold, by their ids.
 
-    async def committed_tasks(self, run_id: str) -> dict[str, Task]:
-        """The run's tasks that this worker has held since they were made, by their ids."""
-        connection = self._connection
-        tasks = await connection.store.tasks(run_id)
-        return {task.id: task for task in tasks if task.holder == connection.address and task.fence == 1}
+        Another worker's step makes the same ids, which this one may then claim. Only the bodies differ.
+        """
+        connection, bodies = self._connection, {each.task.id: each.task.body for each in in_doubt}
+        tasks = await connection.store.tasks(in_doubt[0].run_id)
+        own = (task for task in tasks if task.holder == connection.address and task.fence == 1)
+        return {task.id: task for task in own if task.body == bodies.get(task.id)}
+
+    def _is_own(self, task_id: str) -> bool:
+        """After an outage, this worker's own leases look lost until it renews them."""
+        if reservation := self.reserved.get(task_id):
+            return self._connection.clock.now() >= reservation.since + self._lease
+        return task_id in self._leases.held
+
+
+def _won(tasks: list[Task], asked: int, max_bytes: int) -> Won:
+    return Won(tasks, 0 < len(tasks) < asked and 2 * sum(len(task.body) for task in tasks) > max_bytes)

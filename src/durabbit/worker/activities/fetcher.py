@@ -1,4 +1,4 @@
-"""Finds the tasks that a worker should claim next.
+"""Finds and claims the tasks that a worker should run next in its slots.
 
 They come from three sources in turn: the ids in messages, the ids that a sweep found, and the *backlog*,
 which is the tasks that no message names because they are beyond a run's fair share or under a limiter.
@@ -12,7 +12,7 @@ It goes back to its messages once the store has no task waiting.
 import math
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import AsyncGenerator, Iterator, Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -25,8 +25,9 @@ from durabbit.connection.routes import Route
 from durabbit.errors import UnreadableData
 from durabbit.history import events as ev
 from durabbit.ports.background import wait_or_timeout
-from durabbit.ports.store import Backlog, ClaimRequest, Due
+from durabbit.ports.store import Backlog, ClaimRequest, Due, Task
 from durabbit.ports.transport import Delivery
+from durabbit.worker.activities.claiming import Claimer
 from durabbit.worker.activities.slots import Slots
 from durabbit.worker.activities.turns import Turns
 from durabbit.worker.agenda import Agenda
@@ -60,18 +61,19 @@ class Source(Enum):
 
 
 class Fetcher:
-    """Knows what there is to claim. The `ActivityWorker` asks when it has free slots, and does the claiming.
+    """Knows what there is to claim, and claims it when the `ActivityWorker` asks."""
 
-    It is a context manager around each fetch, at whose end the messages that were used up are acknowledged.
-    """
-
-    def __init__(self, connection: Connection, settings: Settings, slots: Slots, agenda: Agenda) -> None:
+    def __init__(
+        self, connection: Connection, settings: Settings, slots: Slots, claimer: Claimer, agenda: Agenda
+    ) -> None:
         self.is_fetching = False
         self.is_behind = False
         self._connection = connection
         self._slots = slots
+        self._claimer = claimer
         self._agenda = agenda
         self._routes = dict.fromkeys(settings.activity_routes)
+        self._named_routes = [*settings.activity_routes, *settings.deferred_routes]
         queues = settings.queues if settings.activity_routes else []
         self._queues = [routes.transport_queue(queue, routes.ACTIVITIES) for queue in queues]
         self._sources = deque(Source)
@@ -95,14 +97,6 @@ class Fetcher:
         self._backlog_hint: TaskReady | None = None
         self._backlog_alarm: Alarm | None = None
 
-    def __enter__(self) -> None:
-        self.is_fetching = True
-
-    def __exit__(self, *_: object) -> None:
-        self.is_fetching, self._last_fetch = False, time.monotonic()
-        while self._used_up:
-            self._connection.background.spawn(self._used_up.pop(0).ack())
-
     @property
     def has_work(self) -> bool:
         """Whether any source may have a task."""
@@ -120,6 +114,25 @@ class Fetcher:
             ):
                 return source
         return None
+
+    async def fetch(self, source: Source) -> AsyncGenerator[list[Task]]:
+        """Fill the free slots from a source. The tasks of each claim must be started before the next."""
+        self.is_fetching = True
+        try:
+            if source is Source.BACKLOG:
+                for backlog, most in await self._shares():
+                    yield await self._claim_from(backlog, most)
+                self._after_backlogs()
+            elif task_ids := self._task_ids(source):
+                with self._slots.set_aside(len(task_ids)):
+                    won = await self._claimer.by_id(task_ids, self._named_routes, self._slots.free_bytes)
+                if won.may_be_cut:
+                    self._fall_behind()
+                yield won.tasks
+        finally:
+            self.is_fetching, self._last_fetch = False, time.monotonic()
+            while self._used_up:
+                self._connection.background.spawn(self._used_up.pop(0).ack())
 
     def room(self, route: str) -> int:
         """How many more tasks of this route may start without taking a spare slot."""
@@ -150,8 +163,9 @@ class Fetcher:
         await (self._woken.wait() if patience == math.inf else wait_or_timeout(self._woken, patience))
         self._has_backlog |= self.is_behind or slots.is_awaited
 
-    def fall_behind(self) -> None:
-        """Claim from the store in turns, until no task waits there."""
+    def _fall_behind(self) -> None:
+        """Claim from the store in turns, until no task waits there. Only a sweep finds the lost ones."""
+        self._swept = deque(row for row in self._swept if row.worker is not None)
         self.is_behind = self._has_backlog = True
 
     # Tasks that are named by their ids
@@ -164,7 +178,7 @@ class Fetcher:
 
     async def give_back(self) -> None:
         """Stop consuming, and publish again the ids that have not been claimed."""
-        self.fall_behind()
+        self._fall_behind()
         if not self._is_paused:
             self._is_paused = True
             for queue in self._queues:
@@ -175,24 +189,18 @@ class Fetcher:
                 self._connection.notifier.publish(hint)
             await delivery.ack()
 
-    def offer(self, task_ids: list[str], *, more: bool) -> None:
-        """Take the ids that a sweep found."""
-        self.take_swept([Due(each, next(iter(self._routes)), 0, "") for each in task_ids], more=more)
-
     def take_swept(self, due: Sequence[Due], *, more: bool) -> int:
         """Take the tasks that a sweep found, in place of the last sweep's, and count those that have room.
 
         `more` says that the sweep left some.
         """
-        if more:
-            self.fall_behind()
-        # No backlog has the tasks whose leases have ended.
-        self._swept = deque(row for row in due if row.worker is not None or not self.is_behind)
-        self._more_in_store = more
+        self._swept, self._more_in_store = deque(due), more
+        if more or self.is_behind:
+            self._fall_behind()
         self.wake()
         return sum(self._slots.room(row.route) > 0 for row in self._swept)
 
-    def task_ids(self, source: Source) -> list[str]:
+    def _task_ids(self, source: Source) -> list[str]:
         """As many ids as there is room for, from a source other than the backlog."""
         slots = self._slots
         found: list[tuple[str, str]] = []
@@ -217,7 +225,7 @@ class Fetcher:
                 task_ids.append(task_id)
             else:
                 self._connection.notifier.publish(TaskReady(task_id, route))
-                self.fall_behind()
+                self._fall_behind()
         return task_ids
 
     def _drop_stale_hints(self) -> None:
@@ -256,8 +264,7 @@ class Fetcher:
             self.wake_backlog()
         return sum(self.room(each.route) > 0 for each in backlogs)
 
-    async def claim_requests(self) -> Iterator[ClaimRequest]:
-        """A request for each backlog whose turn it is. Each must be made before the next is taken."""
+    async def _shares(self) -> Iterator[tuple[Backlog, int]]:
         self._has_backlog = False
         if self._is_paused and self._stale >= _STALE_HINTS:
             await self.consume()
@@ -265,21 +272,26 @@ class Fetcher:
         self._slots.is_awaited = bool(backlogs)
         if was_behind and not backlogs:
             await self._catch_up()
-        return self._requests_for(backlogs)
+        return self._turns.shares(backlogs, time.monotonic(), keep_spare=self.is_behind and self._keeps_spare)
 
-    def note_claim(self, request: ClaimRequest, got: int, *, is_cut: bool) -> None:
-        """Take the answer to a request. `is_cut` says that it may have been cut short in bytes."""
-        self._turns.note_claim(request.route, got if is_cut else request.count, got, time.monotonic())
-        if request.route in self._routes:
-            self._stale += got
+    async def _claim_from(self, backlog: Backlog, most: int) -> list[Task]:
+        route, self._has_backlog = backlog.route, True
+        request = _claim_request(backlog, self._all_limiters[route], most)
+        with self._slots.set_aside(asked := request.count + request.lost):
+            tasks, may_be_cut = await self._claimer.from_backlog(request, self._slots.free_bytes)
+        self._turns.note_claim(
+            route, len(tasks), time.monotonic(), ran_dry=len(tasks) < asked and not may_be_cut
+        )
+        if route in self._routes:
+            self._stale += len(tasks)
+        return tasks
 
-    def _requests_for(self, backlogs: list[Backlog]) -> Iterator[ClaimRequest]:
-        keep_spare = self.is_behind and self._keeps_spare
-        for backlog, most in self._turns.shares(backlogs, time.monotonic(), keep_spare=keep_spare):
-            self._has_backlog = True
-            yield _claim_request(backlog, self._all_limiters[backlog.route], most)
+    def _after_backlogs(self) -> None:
         if self.is_behind:
             self._drop_stale_hints()
+        hint, self._backlog_hint = self._backlog_hint, None
+        if hint and self._slots.room(hint.route) <= 0:  # The other workers must hear of what has filled this.
+            self._connection.notifier.publish(hint)
 
     async def _catch_up(self) -> None:
         """A transport may drop what comes during a pause, so the store is read once more after that."""
@@ -288,12 +300,6 @@ class Fetcher:
             self._has_backlog = True
         else:
             self.is_behind, self._stale = False, 0
-
-    def pass_on_backlog(self) -> None:
-        """Tell the other workers of a backlog that has filled this one."""
-        hint, self._backlog_hint = self._backlog_hint, None
-        if hint and self._slots.room(hint.route) <= 0:
-            self._connection.notifier.publish(hint)
 
     async def _read_backlog(self) -> list[Backlog]:
         """The backlogs whose limiters let a task be claimed now."""

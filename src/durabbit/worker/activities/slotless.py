@@ -7,6 +7,8 @@ run's thousands do not hold up another's one. Of those that must wait, only the 
 from collections import Counter
 from itertools import islice
 
+from durabbit.ports.store import Task
+from durabbit.worker.activities.claiming import Claimer
 from durabbit.worker.activities.slots import InHand
 
 RUN_TASKS = 1000
@@ -19,9 +21,11 @@ _MOST_WAITING = 50_000
 
 
 class Slotless:
-    """Counts the tasks in hand that have no slot, and says which to claim next."""
+    """Counts the tasks in hand that have no slot, and claims more as there is room."""
 
-    def __init__(self) -> None:
+    def __init__(self, claimer: Claimer, routes: list[str]) -> None:
+        self._claimer = claimer
+        self._routes = routes
         self._in_hand: dict[InHand, str] = {}
         """Each with its run's id."""
         self._counts: Counter[str] = Counter()
@@ -33,11 +37,6 @@ class Slotless:
     def is_behind(self) -> bool:
         """Whether any task waits to be claimed."""
         return bool(self._waiting)
-
-    @property
-    def free_bytes(self) -> int:
-        """How many bytes the next claim may take."""
-        return max(MOST_BYTES - self._bytes, MOST_BYTES // 32)
 
     def room(self, run_id: str) -> int:
         """How many more of the run's tasks may be in hand. One that has none may pass the common bounds."""
@@ -65,7 +64,20 @@ class Slotless:
         if len(waiting := self._waiting.setdefault(task_id.partition(":")[0], {})) < _MOST_WAITING:
             waiting[task_id] = None
 
-    def next_ids(self) -> list[str]:
+    async def claim_next(self) -> list[Task] | None:
+        """Make one claim, or return None if no task that waits has room."""
+        if not (task_ids := self._next_ids()):
+            return None
+        won = await self._claimer.by_id(
+            task_ids, self._routes, max(MOST_BYTES - self._bytes, MOST_BYTES // 32)
+        )
+        if won.may_be_cut:
+            claimed = {task.id for task in won.tasks}
+            for task_id in (each for each in task_ids if each not in claimed):
+                self.offer(task_id)
+        return won.tasks
+
+    def _next_ids(self) -> list[str]:
         """Take the ids for one claim, in equal shares from the runs that have room."""
         runs = list(islice((each for each in self._waiting if self.room(each) > 0), _CLAIMED_AT_ONCE))
         left = min(_CLAIMED_AT_ONCE, max(MOST_TASKS - len(self._in_hand), len(runs)))

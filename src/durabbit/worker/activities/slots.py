@@ -5,8 +5,9 @@ short closes only the routes that have used it up, so the other activities go on
 """
 
 import asyncio
+import contextlib
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import TypeAlias
 
 from durabbit.connection.routes import Route
@@ -34,13 +35,12 @@ class Slots:
         self.routes = frozenset([*settings.activity_routes, *settings.pulled_routes])
         self.most_hung = max(settings.concurrency, _LEAST_HUNG)
         """How many functions of one activity may hang before the worker takes no more of its tasks."""
-        self.claiming = 0
-        """How many slots are set aside for the claim that is under way."""
         self.news = asyncio.Event()
         """What the fetcher waits for. It sets it too, for news of other kinds, and clears it."""
         self.is_awaited = False
         """Whether the fetcher has left tasks for want of room."""
         self.taken: dict[InHand, None] = {}
+        self._set_aside = 0
         self._process_routes = settings.process_routes
         self._free_processes = settings.activity_processes
         self._sizes: dict[InHand, int] = {}
@@ -53,7 +53,7 @@ class Slots:
     @property
     def free(self) -> int:
         """How many more attempts may start."""
-        return self.size - len(self.taken) - self.claiming
+        return self.size - len(self.taken) - self._set_aside
 
     @property
     def free_bytes(self) -> int:
@@ -98,6 +98,15 @@ class Slots:
             fits.append(self.room(route) > in_process * for_processes)
             for_processes += in_process and fits[-1]
         return fits
+
+    @contextlib.contextmanager
+    def set_aside(self, count: int) -> Iterator[None]:
+        """Keep this many slots for a claim that is under way."""
+        self._set_aside += count
+        try:
+            yield
+        finally:
+            self._set_aside -= count
 
     def take(self, holder: InHand) -> None:
         """Give a task a slot, and count its arguments."""

@@ -50,11 +50,11 @@ class Turns:
         for route in self._streaks.keys() - {backlog.route for backlog in backlogs}:
             del self._streaks[route]
 
-    def note_claim(self, route: str, asked: int, got: int, now: float) -> None:
+    def note_claim(self, route: str, got: int, now: float, *, ran_dry: bool) -> None:
         """Take the answer to a claim."""
         queue = self._queues[route]
         self._served[route] = self._served[queue] = next(self._order)
-        self._streaks[route] = self._streaks[route] + got if got >= asked else 0
+        self._streaks[route] = 0 if ran_dry else self._streaks[route] + got
         if got and self._streaks[route] < LIGHT_TASKS:
             self._light_at[queue] = now
 

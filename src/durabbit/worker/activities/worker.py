@@ -14,7 +14,7 @@ code, comes due again when its lease ends, and the sweeper finds it.
 |          |       |       | that step is refused, or fails                 | in doubt | `unreserve`       |
 | in doubt | maybe | yes   | the store has it: only an answer was lost      | claimed  | `_settle_doubt`   |
 |          |       |       | the store has not                              | gone     | `_settle_doubt`   |
-| waiting  | no    | no    | the fetcher picks it, and the store agrees     | claimed  | `_fetch`          |
+| waiting  | no    | no    | the fetcher picks it, and the store agrees     | claimed  | `_keep_fetching`  |
 |          |       |       | it is a system task, or cancelled, or expired  | claimed  | `_claim_slotless` |
 |          |       |       | a claim that seemed to fail lands after all    | claimed  | `_start_late`     |
 | claimed  | yes   | yes   | this worker cannot read it                     | waiting  | `_snooze`         |
@@ -59,15 +59,15 @@ from durabbit.operations.taken_ids import StillStarting
 from durabbit.ports.background import Background
 from durabbit.ports.gateway import Reader
 from durabbit.ports.interrupts import is_from_signal
-from durabbit.ports.store import ClaimRequest, NewTask, Store, Task
+from durabbit.ports.store import NewTask, Task
 from durabbit.telemetry.logs import log
 from durabbit.worker.activities.attempt import Ended, Stop
 from durabbit.worker.activities.chunks import ChunkRunner
-from durabbit.worker.activities.claiming import Ask, Claimer, Reservation
+from durabbit.worker.activities.claiming import Claimer, Reservation
 from durabbit.worker.activities.completer import Completer
 from durabbit.worker.activities.executor import Executor, Started
 from durabbit.worker.activities.extension import Extend
-from durabbit.worker.activities.fetcher import Fetcher, Source
+from durabbit.worker.activities.fetcher import Fetcher
 from durabbit.worker.activities.leases import Claim, LeaseLost, Leases
 from durabbit.worker.activities.outcome import AttemptOutcome, Release, Retry, has_expired
 from durabbit.worker.activities.remote import RemoteAttempts, RemoteEnd
@@ -99,10 +99,10 @@ class ActivityWorker:
         extend: Extend,
     ) -> None:
         self.accepting = True
-        self.slots, self.slotless = Slots(settings), Slotless()
-        self.fetcher = Fetcher(connection, settings, self.slots, agenda)
         self.leases = Leases(connection, settings.lease)
-        self._claimer = Claimer(connection, settings)
+        self._claimer = Claimer(connection, self.leases, settings)
+        self.slots, self.slotless = Slots(settings), Slotless(self._claimer, settings.run_routes)
+        self.fetcher = Fetcher(connection, settings, self.slots, self._claimer, agenda)
         self.renewer = Renewer(connection, self.leases, self._claimer, settings.lease)
         self._suspects = SuspectAttempts(connection, self.leases, settings.lease)
         self.executor = Executor(catalog, connection.clock, self.leases, client, resources)
@@ -114,11 +114,10 @@ class ActivityWorker:
         self._results = results
         self._agenda = agenda
         self._extend = extend
-        self._named_routes = [*settings.activity_routes, *settings.deferred_routes]
         self._open: dict[Claim, None] = {}
         """Every claim that is not closed, also one that has lost its lease."""
         self._slotless_round: asyncio.Future[None] | None = None
-        """The end of the next claim of tasks without a slot, while such claims are being made."""
+        """The end of the current claim of tasks without a slot, while such claims are being made."""
         self._all_closed = asyncio.Event()
         self._halted = False
         self._renewing, self._fetching = Background(), Background()
@@ -126,7 +125,6 @@ class ActivityWorker:
         """The asyncio tasks that each process one claim."""
         self._requests = Background()
         """Calls to the store about tasks that are not open."""
-        self._late_claims = Background()
 
     @property
     def free_slots(self) -> int:
@@ -155,6 +153,7 @@ class ActivityWorker:
         """Begin to fetch tasks and to renew leases."""
         self._renewing.keep_running(self.renewer.run)
         self._renewing.keep_running(self.leases.keep_current)
+        self._renewing.keep_running(self._start_late)
         self._fetching.keep_running(self._keep_fetching)
         await self.fetcher.consume()
 
@@ -180,8 +179,9 @@ class ActivityWorker:
         attempts = self.slots.attempts
         for attempt in attempts:
             attempt.ended.cancel()
-        for tasks in (self._processing, self._fetching, self._requests, self._late_claims, self._renewing):
+        for tasks in (self._processing, self._fetching, self._requests, self._renewing):
             await tasks.cancel()
+        await self._claimer.watching.cancel()
         if interrupted := [
             task for attempt in attempts if attempt.is_alive and (task := attempt.interrupt())
         ]:
@@ -201,17 +201,16 @@ class ActivityWorker:
 
     def reserve(self, run_id: str, task: NewTask, *, slot: bool) -> float | None:
         """The end of its lease, if this worker takes a new task. Then `issue` or `unreserve` must follow."""
+        if in_doubt := self._claimer.reserved.pop(task.id, None):  # So its step was really refused.
+            self._forget(in_doubt)
         if not self.accepting:
             return None
         if slot and (task.route not in self.slots.routes or self.fetcher.room(task.route) <= 0):
             return None
         if not slot and self.slotless.room(run_id) <= 0:
             return None
-        if in_doubt := self._claimer.reserved.get(task.id):  # So its step was really refused.
-            self._forget(in_doubt)
-        reservation = self._claimer.reserved[task.id] = Reservation(
-            run_id, task, self._connection.clock.now()
-        )
+        reservation = Reservation(run_id, task, self._connection.clock.now())
+        self._claimer.reserved[task.id] = reservation
         self._take(reservation, run_id)
         return reservation.since + self._settings.lease
 
@@ -221,7 +220,7 @@ class ActivityWorker:
         if in_doubt := [each for each in reserved if each.run_id == run_id and not each.in_doubt]:
             for reservation in in_doubt:
                 reservation.in_doubt = True
-            self._requests.spawn(self._settle_doubt(run_id, in_doubt))
+            self._requests.spawn(self._settle_doubt(in_doubt))
 
     def issue(self, run_id: str, new: NewTask, spec: TaskSpec, *, announce: bool) -> None:
         """Start a committed task if it was reserved, and otherwise tell the fleet of it."""
@@ -238,10 +237,10 @@ class ActivityWorker:
         self._start(self._claim_of(reservation.as_claimed(self._settings.lease), spec))
         del self._claimer.reserved[new.id]
 
-    async def _settle_doubt(self, run_id: str, in_doubt: list[Reservation]) -> None:
+    async def _settle_doubt(self, in_doubt: list[Reservation]) -> None:
         committed: dict[str, Task] = {}
         try:
-            committed = await self._claimer.committed_tasks(run_id)
+            committed = await self._claimer.committed_tasks(in_doubt)
         finally:
             for reservation in in_doubt:
                 self._forget(reservation)
@@ -256,28 +255,12 @@ class ActivityWorker:
         fetcher = self.fetcher
         while self.accepting:
             if self.slots.free > 0 and (source := fetcher.next_source()):
-                with fetcher:
-                    await self._fetch(source)
+                async with contextlib.aclosing(fetcher.fetch(source)) as claims:
+                    async for tasks in claims:
+                        self._start_all(tasks)
             else:
                 await fetcher.wait()
         await fetcher.give_back()
-
-    async def _fetch(self, source: Source) -> None:
-        fetcher, slots = self.fetcher, self.slots
-        if source is not Source.BACKLOG:
-            if task_ids := fetcher.task_ids(source):
-                ask = partial(self._claim_by_id, task_ids, self._named_routes, most := slots.free_bytes)
-                if _may_be_cut(await self._claim(ask, len(task_ids)), len(task_ids), most):
-                    fetcher.fall_behind()
-            return
-        for request in await fetcher.claim_requests():
-            ask, count = (
-                partial(self._claim_backlog, request, most := slots.free_bytes),
-                request.lost + request.count,
-            )
-            tasks = await self._claim(ask, count)
-            fetcher.note_claim(request, len(tasks), is_cut=_may_be_cut(tasks, count, most))
-        fetcher.pass_on_backlog()
 
     def claim_without_slot(self, task_id: str) -> asyncio.Future[None]:
         """Claim and start a task on its run's route, in its run's turn. The future waits for one claim."""
@@ -291,59 +274,26 @@ class ActivityWorker:
         return self._slotless_round
 
     async def _claim_slotless(self) -> None:
-        slotless, routes, rounds = self.slotless, self._settings.run_routes, [self._slotless_round]
         try:
-            while task_ids := slotless.next_ids():
-                rounds.append(asyncio.get_running_loop().create_future())
-                self._slotless_round = rounds[-1]
-                most = slotless.free_bytes
-                tasks = await self._claim(partial(self._claim_by_id, task_ids, routes, most), 0)
-                if _may_be_cut(tasks, len(task_ids), most):
-                    for task_id in (each for each in task_ids if each not in self.leases.held):
-                        slotless.offer(task_id)
-                _resolve(rounds.pop(0))
+            while (tasks := await self.slotless.claim_next()) is not None:
+                self._start_all(tasks)
+                self._end_slotless_round(asyncio.get_running_loop().create_future())
         finally:
-            self._slotless_round = None
-            for each in rounds:
-                _resolve(each)
+            self._end_slotless_round(None)
 
-    async def _claim(self, ask: Ask, slots: int) -> list[Task]:
-        """Make a claim for which this many slots are set aside, and start its tasks."""
-        with self._claimer.claiming() as tries:
-            self.slots.claiming += slots
-            try:
-                tasks = await self._claimer.claim(tries, ask)
-            finally:
-                self.slots.claiming -= slots
-                for number in () if self._halted else tries.unanswered:
-                    self._late_claims.spawn(self._start_late(number))
-            self._start_all(tasks)
-        return tasks
+    def _end_slotless_round(self, following: asyncio.Future[None] | None) -> None:
+        ended, self._slotless_round = self._slotless_round, following
+        if ended and not ended.done():
+            ended.set_result(None)
 
-    async def _claim_by_id(
-        self, task_ids: list[str], routes: list[str], max_bytes: int, store: Store, number: int
-    ) -> list[Task]:
-        # After an outage, this worker's own leases look lost until it renews them.
-        wanted = [each for each in dict.fromkeys(task_ids) if not self._is_own(each)]
-        address, lease = self._connection.address, self._settings.lease
-        return await store.claim_tasks(wanted, routes, address, lease, number=number, max_bytes=max_bytes)
-
-    def _is_own(self, task_id: str) -> bool:
-        return task_id in self.leases.held or self._claimer.may_have_lapsed(task_id)
-
-    async def _claim_backlog(
-        self, request: ClaimRequest, max_bytes: int, store: Store, number: int
-    ) -> list[Task]:
-        address, lease = self._connection.address, self._settings.lease
-        return await store.claim_backlog(request, address, lease, number=number, max_bytes=max_bytes)
-
-    async def _start_late(self, number: int) -> None:
+    async def _start_late(self) -> None:
         """No slot was kept for these tasks. A lost one needs none, and a release would hide its loss."""
-        for task in await self._claimer.late_tasks(number):
-            if task.lost or task.route not in self.slots.routes or self.slots.room(task.route) > 0:
-                self._start_all([task])
-            else:
-                self._requests.spawn(self._snooze(task, 0))
+        while True:
+            for task in await self._claimer.late.get():
+                if task.lost or task.route not in self.slots.routes or self.slots.room(task.route) > 0:
+                    self._start_all([task])
+                else:
+                    self._requests.spawn(self._snooze(task, 0))
 
     def _start_all(self, tasks: list[Task]) -> None:
         for task in tasks:
@@ -567,13 +517,3 @@ class ActivityWorker:
         self.slotless.forget(holder)
         if self.slotless.is_behind and self.accepting:
             self._claim_slotless_soon()
-
-
-def _may_be_cut(tasks: list[Task], asked: int, max_bytes: int) -> bool:
-    """Whether a claim may have stopped at its bytes. If this misses that, the sweeper finds the rest."""
-    return 0 < len(tasks) < asked and 2 * sum(len(task.body) for task in tasks) > max_bytes
-
-
-def _resolve(future: asyncio.Future[None] | None) -> None:
-    if future and not future.done():
-        future.set_result(None)
