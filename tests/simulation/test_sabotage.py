@@ -29,7 +29,9 @@ from durabbit.schedules import state as schedule_states
 from durabbit.values import CancelMode
 from durabbit.worker.activities import fetcher
 from durabbit.worker.activities.attempt import Attempt
+from durabbit.worker.activities.claiming import Claimer
 from durabbit.worker.activities.leases import Claim, Leases
+from durabbit.worker.activities.suspects import SuspectAttempts
 from durabbit.worker.sweeper import Agenda
 from durabbit.worker.workflows import next_run
 from durabbit.worker.workflows.affinity import Affinity
@@ -95,6 +97,24 @@ def test_a_sweeper_that_overlooks_work(wrap, unswept):
 
     wrap(Agenda, "due_now", overlook)
     assert is_caught("every_run_closes", Weather(lost_message=0.5))
+
+
+@pytest.mark.parametrize(
+    ("forgotten", "nothing", "weather"),
+    [
+        ("reclaim", [], Weather(lost_answer=0.2)),
+        ("committed_tasks", {}, Weather(lost_answer=0.2)),
+        ("_watch_for", None, Weather(late_commit=0.3)),
+    ],
+)
+def test_a_worker_that_does_not_look_for_what_a_lost_answer_gave_it(wrap, forgotten, nothing, weather):
+    wrap(Claimer, forgotten, lambda *args: asyncio.sleep(0, nothing))
+    assert is_caught("a_living_worker_loses_no_task", weather)
+
+
+def test_a_worker_that_forgives_a_first_loss(wrap):
+    wrap(SuspectAttempts, "forgives", lambda *args: True)
+    assert is_caught("an_attempt_runs_once", Weather(kill=0.3))
 
 
 def test_a_store_that_appends_at_any_position(wrap):

@@ -63,14 +63,23 @@ def _attempts_allowed(call):
 
 @rule
 def an_attempt_runs_once(evidence):
-    """Only a worker that shuts down gives an attempt back uncharged. A chunk's progress can be lost."""
+    """Only a shutdown, or a suspect's loss, leaves an attempt uncharged. A chunk's progress can be lost."""
     for key, effects in evidence.effects_by_key.items():
         for earlier, later in pairwise(effects) if key.count(":") == 1 else ():
             gone = any(each.until is None for each in evidence.disturbances_of(earlier, math.inf))
+            handed_back = gone and earlier.undisturbed_until < math.inf
             if earlier.began.attempt == later.began.attempt and not (
-                gone and earlier.undisturbed_until < math.inf
+                handed_back or _was_a_lost_suspect(evidence, earlier, later)
             ):
                 yield later.began.id, f"{later.began} repeats {earlier.began}"
+
+
+def _was_a_lost_suspect(evidence, earlier, later):
+    """Whether the task had lost a worker before this execution, and then lost this one's too."""
+    losses = [each.at for each in evidence.leases.get(earlier.task, ()) if each.taken_over]
+    if not evidence.leases:  # Real servers do not show their leases.
+        return earlier.began.attempt > 1 and evidence.may_have_lost_lease(earlier, later.began.at)
+    return earlier.began.attempt > 1 and len([at for at in losses if at <= later.began.at]) >= 2
 
 
 @rule
@@ -88,6 +97,17 @@ def no_lease_is_taken_early(evidence):
         for earlier, later in pairwise(leases):
             if later.taken_over and later.at < earlier.until - ROUNDING:
                 yield task, f"{later} was given before the end of {earlier}"
+
+
+@rule
+def a_living_worker_loses_no_task(evidence):
+    """A lost answer is no disturbance, so whatever it had won must be found, and nobody be charged."""
+    for task, leases in evidence.leases.items():
+        for earlier, later in pairwise(leases):
+            since = earlier.at - evidence.lease
+            disturbed = any(each.covers(earlier.holder, since, later.at) for each in evidence.disturbances)
+            if later.taken_over and not disturbed:
+                yield task, f"{earlier} ran out, although nothing disturbed its holder"
 
 
 @rule

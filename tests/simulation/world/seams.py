@@ -23,6 +23,7 @@ from durabbit.redirects import chance
 from durabbit.runtime import hashing
 from durabbit.telemetry.logs import log
 from durabbit.worker import sweeper
+from durabbit.worker.activities import slotless, slots, turns
 from durabbit.worker.workflows import admission, affinity, commit, loading, steps, watchdog, worker
 from durabbit.worker.workflows.steps import Stepper
 from tests.simulation import workflows
@@ -40,6 +41,10 @@ _KNOBS = [
     (commit, "TASKS_AT_ONCE", [1]),
     (loading, "PAGE_EVENTS", [1, 3]),
     (affinity, "MAX_FORWARDED_BYTES", [0]),
+    (slots, "MOST_BYTES", [1, 1000]),
+    (slotless, "RUN_TASKS", [1, 2]),
+    (slotless, "MOST_BYTES", [500]),
+    (turns, "LIGHT_TASKS", [1]),
     (sweeper, "_PAGE", [1, 2]),
     (watchdog, "_SLICE_SECONDS", [-1.0]),
 ]
@@ -104,6 +109,7 @@ def installed(world):
         (pass_tokens, "_linked", _PerProcess(timeline)),
         (watchdog.Watchdog, "__enter__", lambda self: None),  # Its thread goes by real time.
         (log, "handlers", [_Listener(world)]),
+        (slots, "ROUTE_BYTES", 1),  # It counts only where a knob has made the bytes scarce.
         (log, "propagate", False),
         (log, "isEnabledFor", lambda level: level >= (logging.INFO if world.tracing else logging.ERROR)),
         (steps, "_SHARED_SECONDS", world.random.choice([0, steps._SHARED_SECONDS])),
@@ -124,7 +130,8 @@ def installed(world):
 
 def is_cramped():
     """Whether a knob makes work wait in line, and so come late with no fault."""
-    return min(batcher.MAX_ITEMS, admission.MAX_BUSY, sweeper._PAGE) <= 2
+    counts = batcher.MAX_ITEMS, admission.MAX_BUSY, sweeper._PAGE, slotless.RUN_TASKS
+    return min(counts) <= 2 or min(slots.MOST_BYTES, slotless.MOST_BYTES) <= 1000
 
 
 @cache

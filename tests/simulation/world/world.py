@@ -129,9 +129,8 @@ class World:
             self._lease,
             delivery,
             promptness=promptness,
-            slots_abound=all(
-                host.settings["concurrency"] > 2 for host in self.hosts.values() if host.settings
-            ),
+            slots_abound=not seams.is_cramped()
+            and all(host.settings["concurrency"] > 2 for host in self.hosts.values() if host.settings),
             clock_stepped=bool(self.counts["clock_step"]),
             stalled=bool(self.counts["stall"] or self.counts["changed_setting"]),
             queued=self.broker.held,
