@@ -18,6 +18,7 @@ from durabbit import App, ConfigurationError, Error, NotFound, Unavailable
 from durabbit.ports import registry
 from durabbit.ports.background import Background
 from durabbit.ports.gateway import GatewayHost, Outcome, RemoteRequest, registrar_of
+from durabbit.ports.interrupts import is_from_signal
 from durabbit.ports.logs import OutageLog, log
 from durabbit.ports.values import Carrier, storable
 from durabbit_adapters.amqp import addresses, parking
@@ -142,7 +143,8 @@ class AmqpGateway:
         async def answer(message: DeliveredMessage, give_back: Callable[[], None]) -> None:
             try:
                 done = await handle(message)
-            except Exception:
+            except BaseException as error:
+                _raise_if_stopping(error)
                 log.exception("a message stays in %r, since it could not be dealt with", queue)
                 done = False
             tag = message.delivery_tag or 0
@@ -172,7 +174,8 @@ class AmqpGateway:
     async def _on_consumer_message(self, consumer: Consumer, message: DeliveredMessage) -> bool:
         try:
             await consumer.take(self._host, message)
-        except Exception as error:
+        except BaseException as error:
+            _raise_if_stopping(error)
             reason = str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"
             connection = await self._reconnector.wait()
             await parking.park(connection, self._topology, consumer.queue, message, storable(reason, 2000))
@@ -274,3 +277,13 @@ def _one_for_each_queue(consumers: list[Consumer]) -> list[Consumer]:
             "and each would get only some of its messages. Bind a queue for each"
         )
     return consumers
+
+
+def _raise_if_stopping(error: BaseException) -> None:
+    """A user's converter may raise anything, `CancelledError` too, and that belongs to its message."""
+    if (
+        is_from_signal(error)
+        or isinstance(error, GeneratorExit)
+        or ((task := asyncio.current_task()) and task.cancelling())
+    ):
+        raise error

@@ -169,6 +169,19 @@ async def test_missing_and_unreadable_properties_hold_nothing_up(app, rabbitmq, 
     assert "waiting for" not in caplog.text
 
 
+async def test_whatever_the_users_function_raises_stays_with_its_message(app, team, fulfil):
+    def id_of(message):
+        raise next(errors)
+
+    errors = iter([asyncio.CancelledError("first"), SystemExit("second")])
+    start_on(app, fulfil, queue=team.queue, id=id_of)
+    async with app.worker():
+        for number in (1, 2):
+            await team.publish({"number": number})
+        reasons = {each.headers["x-durabbit-reason"] for each in await parked(team, 2)}
+    assert reasons == {"CancelledError: first", "SystemExit: second"}
+
+
 async def test_a_queue_that_is_missing_or_deleted_is_waited_for(app, team, fulfil, caplog, monkeypatch):
     monkeypatch.setattr(gateway, "_RETRY_SECONDS", 0.05)
     start_on(app, fulfil, queue=team.queue)
