@@ -13,12 +13,13 @@ from pathlib import Path
 from scripts.cluster import Cluster
 from scripts.servers import PostgreSQL, RabbitMQ
 from scripts.standby import Pair
-from tests.chaos import faults
+from tests.chaos import faults, neighbours
 from tests.chaos.trial import Trial
 
 # The store, the broker, the faults, and the runs.
 TRIALS = {
     "storm": (PostgreSQL, RabbitMQ, faults.ALL, 10_000),
+    "neighbours": (PostgreSQL, RabbitMQ, [*neighbours.ALL, faults.store_read_only], 3000),
     "cluster": (PostgreSQL, Cluster, [faults.queue_leader_killed], 1000),
     "failover": (Pair, RabbitMQ, [faults.store_failed_over], 1000),
 }

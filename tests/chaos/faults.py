@@ -4,6 +4,8 @@ import asyncio
 import shutil
 import signal
 
+import asyncpg
+
 from tests.chaos.worker import LEASE
 from tests.simulation.ledger import Disturbed
 from tests.support.waiting import eventually
@@ -67,6 +69,19 @@ async def store_killed(trial):
     _cut_off(trial, None, since)
 
 
+async def store_read_only(trial):
+    """As when a managed service guards a full disk. The sessions that begin meanwhile stay read-only."""
+    since, admin = trial.ledger.now(), await asyncpg.connect(trial.store.url)
+    await admin.execute("ALTER ROLE CURRENT_USER SET default_transaction_read_only = on")
+    await admin.execute(
+        "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE application_name = 'durabbit'"
+    )
+    await _a_while(trial)
+    await admin.execute("ALTER ROLE CURRENT_USER RESET default_transaction_read_only")
+    await admin.close()
+    _cut_off(trial, None, since)
+
+
 def _any_way(trial):
     """A worker's or the client's, and whose it is."""
     return trial.random.choice([(trial.way, "client"), *((each.way, each.name) for each in trial.workers)])
@@ -114,7 +129,7 @@ async def store_failed_over(trial):
 
 
 OF_WORKERS = [worker_killed, worker_stopped, worker_frozen]
-OF_SERVERS = [broker_killed, broker_wiped, store_killed]
+OF_SERVERS = [broker_killed, broker_wiped, store_killed, store_read_only]
 OF_CONNECTIONS = [
     store_connections_cut,
     broker_connections_cut,

@@ -51,7 +51,7 @@ class Worker:
         with self._log_path.open("a") as log:
             command = [sys.executable, "-m", "tests.chaos.worker", *self._arguments]
             self.process = subprocess.Popen(command, cwd=ROOT, stdin=subprocess.PIPE, stdout=log, stderr=log)
-        await eventually(lambda: self._times_ready() > ready)
+        await eventually(lambda: self._times_ready() > ready or self.process.poll() is not None)
 
     def _times_ready(self):
         return self._log_path.read_text().count("is ready on")

@@ -10,7 +10,7 @@ from collections import Counter
 from durabbit_adapters.postgres import PostgresStore
 
 from tests.chaos import faults as known
-from tests.chaos import probes
+from tests.chaos import innocence, neighbours, probes
 from tests.chaos.fleet import Way, Worker
 from tests.chaos.queues import Queues
 from tests.chaos.report import Report
@@ -34,6 +34,7 @@ class Trial:
         self.random = random.Random(seed)
         self.ledger = FileLedger(directory / "ledger")
         self.app = workflows.app_writing_to(self.ledger, servers.unique("chaos"))
+        self.app.include(neighbours.definitions)
         self.queues = Queues(broker.url, self.app.name)
         self.workers = []
         self._directory = directory
@@ -54,7 +55,7 @@ class Trial:
             await asyncio.gather(*(worker.start() for worker in self.workers))
             self.way = await self._way(stack)
             connecting = self.app.connect(store=self.way.store, broker=self.way.broker)
-            client = await stack.enter_async_context(connecting)
+            self.client = client = await stack.enter_async_context(connecting)
             stack.push_async_callback((store := PostgresStore(self.store.url)).close)
             # The proxies are in this process, so when it stalls every worker does.
             stack.callback(asyncio.create_task(note_stalls(self.ledger, None)).cancel)
@@ -70,6 +71,9 @@ class Trial:
     def cut_short(self):
         """Start no more runs than it takes for each fault to have struck."""
         self._runs = 0
+
+    def complain(self, text):
+        self._complaints.append(text)
 
     async def _way(self, stack):
         if set(self._faults).isdisjoint(known.OF_CONNECTIONS):
@@ -123,6 +127,7 @@ class Trial:
             *(Violation("no_process_errs", "", each) for each in errors),
             *(Violation("every_queue_is_consumed", "", each) for each in unserved),
             *(Violation("messages_carry_work", "", f"no probe came through {key}") for key in unproven),
+            *innocence.violations(found),
             *await invariants.check(self.app, found),
         ]
 

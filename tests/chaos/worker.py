@@ -5,6 +5,7 @@ import logging
 import os
 import sys
 
+from tests.chaos import neighbours
 from tests.simulation import workflows
 from tests.simulation.ledger import Disturbed, FileLedger
 
@@ -24,7 +25,8 @@ async def note_stalls(ledger, victim):
 async def work(path, name, store, broker):
     ledger = FileLedger(path)
     app = workflows.app_writing_to(ledger, name, store=store, broker=broker)
-    async with app.worker(lease=LEASE, concurrency=500, grace=0.5):
+    app.include(neighbours.definitions)
+    async with app.worker(lease=LEASE, concurrency=500, grace=0.5, step_timeout=LEASE):
         noting = asyncio.create_task(note_stalls(ledger, str(os.getpid())))
         await asyncio.to_thread(sys.stdin.read)  # It ends with the trial's process, however that ends.
         noting.cancel()
