@@ -20,7 +20,7 @@ def violations(evidence):
 
 
 def _failed_attempts(evidence):
-    for record in evidence.records:
+    for record in evidence.runs:
         for event in record.all(ev.ActivityAttemptFailed | ev.ActivityGaveUp):
             yield record, task_id(record.row.run_id, event.number), event
 

@@ -23,7 +23,7 @@ async def poison() -> None:
 
 @definitions.workflow
 async def calls_poison() -> None:
-    await poison.options(retry=attempts(3))()
+    await poison.options(retry=attempts(2))()
 
 
 @definitions.workflow

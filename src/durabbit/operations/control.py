@@ -44,8 +44,9 @@ async def post(
             case "full":
                 raise RunFull(
                     f"run {run.id!r} has reached its limit of {limits.MAX_UNRECEIVED_SIGNALS} unreceived "
-                    f"signals or {limits.MAX_EVENTS} events, so this message was not stored. Send it again "
-                    "once the workflow has received some, or has continued as new."
+                    f"signals, {limits.MAX_UNRECEIVED_BYTES >> 20} MiB of them, or {limits.MAX_EVENTS} "
+                    "events, so this message was not stored. Send it again once the workflow has received "
+                    "some, or has continued as new."
                 )
             case answer:
                 return answer == "posted"
