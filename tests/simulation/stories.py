@@ -134,6 +134,7 @@ class _Player:
         self.story = story
         self._ledger = ledger
         self._through = through
+        self._has_paused = False
 
     async def call(self, verb, value=""):
         entry = Called(self.story.id, verb, value, self._ledger.now())
@@ -141,9 +142,12 @@ class _Player:
             try:
                 answer = await self._through(lambda client: getattr(self, verb)(client, value))
                 entry.answer = msgspec.to_builtins(answer)
-            except durabbit.Unavailable:
-                await asyncio.sleep(_PAUSE_AFTER_FAILURE)
-                continue
+            except durabbit.Unavailable as error:
+                # A paused run that is about to continue refuses queries until the story has resumed it.
+                if not (verb == "inspect" and self._has_paused and "continue_as_new" in str(error)):
+                    await asyncio.sleep(_PAUSE_AFTER_FAILURE)
+                    continue
+                entry.error = "Unavailable"
             except durabbit.Error as error:
                 entry.error = type(error).__name__
             return self._ledger.write(entry)
@@ -162,9 +166,11 @@ class _Player:
 
     async def pause(self, client, value):
         await self._run(client).pause()
+        self._has_paused = True
 
     async def resume(self, client, value):
         await self._run(client).resume()
+        self._has_paused = False
 
 
 class _WorkflowPlayer(_Player):

@@ -57,6 +57,8 @@ def _has_cause(evidence, record, call):
             return ids.has_cause(evidence, record, call)
         case "inspect", "NondeterminismError":
             return evidence.stalled
+        case "inspect", "Unavailable":
+            return bool(record.all(ev.RunPaused))
         case "inspect", "NotFound":
             return _was_unentered(evidence, record, call)
         case "deposit", "UpdateRejected":
