@@ -58,12 +58,12 @@ def calling(app, activity):
 
 async def test_an_activity_that_blocks_the_loop_keeps_its_lease_and_is_named(stack, app, caplog):
     @app.activity(retry=None)
-    async def fetch() -> None:
-        block_until_renewed(stack, "job")
+    async def fetch() -> int:
+        return len(block_until_renewed(stack, "job"))  # The workers that are registered.
 
     job = calling(app, fetch)
     async with app.worker(lease=LEASE) as client:
-        assert await client.run(job) == ["returned", None]
+        assert await client.run(job) == ["returned", 1]
     assert "run 'job': activity fetch blocks the event loop at " in caplog.text
     assert "test_leases.py" in caplog.text
 

@@ -1,7 +1,7 @@
 """Shares a worker's free slots among the routes whose tasks wait in the store. It does no I/O.
 
-A route is *light* until ten of its tasks have been claimed without its running dry, and *heavy* from then on.
-Light routes go first. The queues share the rest evenly, and each gives its share to one of its heavy routes:
+A route is *heavy* if it has ten slots, or if ten of its tasks have been claimed without its running dry. The
+*light* ones go first. The queues share the rest evenly, and each gives its share to one of its heavy routes:
 mostly to the one whose head has the earliest place, which finishes begun runs before it begins more, and
 every fourth time to the one that has waited longest, so that no activity starves another.
 """
@@ -62,9 +62,12 @@ class Turns:
         self, backlogs: list[Backlog], now: float, *, keep_spare: bool
     ) -> Iterator[tuple[Backlog, int]]:
         """The backlogs to claim from, each with its most. The next is reckoned once the last is claimed."""
+        if not backlogs:
+            return
+        weights = self._streaks | Counter(each.task.route for each in self._slots.taken)
         light, heavy = [], defaultdict(list)
         for backlog in sorted(backlogs, key=lambda each: self._served[each.route]):
-            if self._streaks[backlog.route] < LIGHT_TASKS:
+            if weights[backlog.route] < LIGHT_TASKS:
                 light.append(backlog)
             elif self._slots.room(backlog.route) > 0:
                 heavy[self._queues[backlog.route]].append(backlog)
@@ -73,7 +76,7 @@ class Turns:
         for index, backlog in enumerate(in_turn):
             route = backlog.route
             free = self._slots.free - (self.spare(route, now) if keep_spare else 0)
-            share = max(math.ceil(free / (len(in_turn) - index)), LIGHT_TASKS - self._streaks[route])
+            share = max(math.ceil(free / (len(in_turn) - index)), LIGHT_TASKS - weights[route])
             if (most := min(share, self._slots.room(route))) > 0:
                 self._heavy_turns[self._queues[route]] += index >= len(light)
                 yield backlog, most
