@@ -120,6 +120,10 @@ class _TaskFactory:
         self.earlier = earlier
         self.users = 0
 
+    def __getattr__(self, name: str) -> Any:
+        """anyio knows an eager factory by its code, and must still know one below this."""
+        return getattr(self.earlier, name)
+
     def __call__(self, loop: asyncio.AbstractEventLoop, coroutine: Any, /, **options: Any) -> Any:
         context = options.get("context")
         in_activity = current_attempt.get(None) if context is None else context.get(current_attempt)

@@ -231,6 +231,7 @@ def flood() -> int:
 @app.activity(process=True, retry=None)
 def beat_and_stop(path: str, token: durabbit.CancellationToken) -> None:
     """It beats for longer than its timeout, and then no more."""
+    Ledger(path).write("beating")
     for _ in range(60):
         durabbit.activity_info().heartbeat()
         time.sleep(0.02)

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import time
 from datetime import timedelta
 
 import pytest
@@ -85,7 +86,10 @@ async def test_all_that_goes_on_after_a_cancel_is_dead_before_the_cleanup(client
 async def test_timeouts_fire_the_token_and_then_kill(client, ledger):
     assert (await client.run(mill.call, "spin", [ledger.path], {"timeout": 0.3}))[0] == "AttemptTimeout"
     assert ledger.lines() == ["begun", "stopped: timeout"]
-    ended = await client.run(mill.call, "beat_and_stop", [ledger.path], {"heartbeat_timeout": 0.8})
+    run = await client.start(mill.call, "beat_and_stop", [ledger.path], {"heartbeat_timeout": 0.8})
+    await ledger.shows("beating")
+    time.sleep(0.9)  # A neighbour blocks the worker's loop, so that the heartbeats wait unread.
+    ended = await run.result()
     assert (ended[0], ledger.lines()[-1]) == ("HeartbeatTimeout", "beaten, cancelled: False")
     assert (await client.run(mill.call, "stubborn", [ledger.path], {"timeout": 0.5}))[0] == "AttemptTimeout"
     assert not any(map(mill.is_alive, mill.pids_in(ledger)))

@@ -173,7 +173,10 @@ class Attempt:
         return self._call.cancel_timeout if waited_for else 0
 
     def _set_alarm(self, seconds: float, callback: Callable[[], None]) -> None:
-        self._alarms.append(self._clock.alarm(seconds, callback))
+        self._alarms.append(self._alarm(seconds, callback))
+
+    def _alarm(self, seconds: float, callback: Callable[[], None]) -> Alarm:
+        return self._clock.alarm(seconds, callback)
 
     def _expect_beat(self, seconds: float) -> None:
         beat = self.last_beat
@@ -187,7 +190,7 @@ class Attempt:
                     self.last_beat + (self._call.heartbeat_timeout or 0) - self._clock.monotonic()
                 )
 
-        self._alarms.append(alarm := self._clock.alarm(seconds, check))
+        self._alarms.append(alarm := self._alarm(seconds, check))
 
     def _task_done(self, task: asyncio.Task[Ended]) -> None:
         interrupted = task.cancelled() or task.exception()

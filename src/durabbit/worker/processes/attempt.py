@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from msgspec import structs
 
-from durabbit.connection.clock import Clock
+from durabbit.connection.clock import Alarm, Clock
 from durabbit.history import events as ev
 from durabbit.history.failures import Failure
 from durabbit.tokens import CancellationToken, on_this_loop
@@ -14,6 +14,8 @@ from durabbit.worker.activities.attempt import WIND_DOWN_SECONDS, Attempt, Ended
 from durabbit.worker.activities.outcome import AttemptOutcome, OutcomeRules, Retry
 from durabbit.worker.processes.process import ActivityProcess
 from durabbit.worker.processes.protocol import Finished, Fire, Interrupt, Start
+
+_READ_SECONDS = 0.001
 
 
 class ProcessAttempt(Attempt):
@@ -136,6 +138,17 @@ class ProcessAttempt(Attempt):
         """End the attempt, because its process has ended or could not start."""
         self._process, self._refusal = None, error if for_good else None
         self._exit(Ended(error=error, given_up=self._was_killed))
+
+    def _alarm(self, seconds: float, callback: Callable[[], None]) -> Alarm:
+        """A timeout first lets the channel be read, where a blocked loop may have left a heartbeat."""
+
+        def ring() -> None:
+            if not self.ended.done():
+                callback()
+
+        return self._clock.alarm(
+            seconds, lambda: self.loop.call_later(_READ_SECONDS, self.loop.call_soon, ring)
+        )
 
     def _kill(self) -> None:
         if self._process:
