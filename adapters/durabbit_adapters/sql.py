@@ -71,7 +71,7 @@ def missing_migrations(package: str, version: int) -> list[tuple[int, str]]:
 def run_of(row: Sequence[Any]) -> StoredRun:
     """Read a run from a row that has its fields in order, with the labels as JSON."""
     run = StoredRun(*row)
-    run.labels = _read_labels(cast(str, run.labels))
+    run.labels, run.pinned = _read_labels(cast(str, run.labels)), bool(run.pinned)
     return run
 
 

@@ -6,7 +6,17 @@ import pytest
 from durabbit_adapters.postgres import database
 
 from durabbit.ports.registry import store_for
-from durabbit.ports.store import CancelRequest, ClaimRequest, Lease, Peer, Post, Requeue, Settlement, Step
+from durabbit.ports.store import (
+    CancelRequest,
+    ClaimRequest,
+    Lease,
+    Peer,
+    Post,
+    Requeue,
+    Settlement,
+    Step,
+    Verdict,
+)
 from durabbit.testing.contracts import rows
 from durabbit.testing.contracts.rows import (
     APP,
@@ -26,7 +36,8 @@ LATER = FUTURE + HOUR
 BATCH = 40
 BACKLOG = WORK + "-backlog"
 FRAGMENTS = {"live_worker", "stepping", "cancelling", "taking", "changes", "renewal"}
-FRAGMENTS |= {"adding", "wanted_events", "wanted_inbox", "claim_what_fits"}
+FRAGMENTS |= {"adding", "wanted_events", "wanted_inbox", "claim_what_fits", "fits", "next_rank", "has_begun"}
+FRAGMENTS |= {"page_of_status"}
 FRAGMENTS |= {"clock", "run", "due_by_post", "of_its_run", "is_cancelled", "is_paused", "is_ready", "task"}
 TABLES = ("runs", "events", "inbox", "keys", "tasks", "gates", "schedules", "workers")
 
@@ -174,6 +185,14 @@ async def make_every_call(store, prefix, count):
     await store.reset(new_run(first + "again", id=first, generation=2, keys={"k": None}), first, None)
     await store.publish(APP, dict.fromkeys(ids, b""))
     await store.published(APP, first)
+    await store.add_build(APP, "a")
+    await store.promote_build(APP, "a")
+    await store.builds(APP, ["a"])
+    await store.judge([Verdict(id, 1, "a") for id in ids])
+    await store.unjudged_runs(APP, "a", "running", "z", count)
+    await store.runs_of_build(APP, "a", "running", "z", count)
+    await store.task_routes(APP)
+    await store.reroute(BACKLOG, BACKLOG, count)
 
 
 async def cost(store, meter, count):
@@ -206,6 +225,7 @@ async def test_statements_planned_on_unknown_tables_touch_only_the_rows_named(
     one, many = [await cost(store, meter, count) for count in (1, BATCH)]
     assert one.keys() == database._STATEMENTS.keys() - FRAGMENTS - {
         "count_tasks",
+        "count_runs",
         "reclaim",
     }  # They read routes whole.
     scanning = [name for name, (pages, tuples) in one.items() if pages > 150 or tuples > 80]

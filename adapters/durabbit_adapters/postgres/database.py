@@ -18,7 +18,9 @@ from durabbit_adapters.postgres import connecting, schema, silence
 from durabbit_adapters.postgres.address import Address
 from durabbit_adapters.postgres.pool import Pool
 
-_STATEMENTS = sql.statements(schema.PACKAGE, "runs.sql", "commit.sql", "tasks.sql", "schedules.sql")
+_STATEMENTS = sql.statements(
+    schema.PACKAGE, "runs.sql", "commit.sql", "tasks.sql", "schedules.sql", "builds.sql"
+)
 _SHARING = sql.statements(schema.PACKAGE, "sharing.sql")
 _STATEMENT_SECONDS = 60
 _CACHED_STATEMENTS = 100

@@ -57,6 +57,8 @@ class _StepRow(Struct, omit_defaults=True, gc=False):
     labels: dict[str, str] | None = None
     sealed: float | str | None = None
     worker: str | None = None
+    build: str | None = None
+    pinned: bool = False
     base: int | None = None
     workflow: str | None = None
     route: str | None = None
@@ -208,6 +210,7 @@ def _step_row(step: Step, seq_after: int) -> _StepRow:
     row = _StepRow(
         step.run_id, step.seq, seq_after, step.taken, step.taken_after, step.saw_cancel, step.last_bounded,
         step.status, step.due, step.capacity, step.stall, step.waits, step.labels, sealed, step.worker,
+        step.build, step.pinned,
     )  # fmt: skip
     if step.restart:
         row.base, row.workflow, row.route = step.restart

@@ -9,10 +9,13 @@ SELECT durabbit.clock();
 -- name: live_worker
 (SELECT w.address FROM durabbit.workers w WHERE w.address = r.worker AND w.expires > {clock})
 
+-- name: fits
+CASE WHEN r.fits_seq = r.seq THEN r.fits END
+
 -- name: run
 r.run_id, r.id, r.generation, r.workflow, r.route, r.status, r.created, r.closed, r.seq, r.base,
 r.posted, r.taken, r.cancel, r.outcome, r.stall, r.stalls, r.labels::text, r.reset_from, r.superseded_by,
-r.steered, {live_worker}, r.losses
+r.steered, {live_worker}, r.losses, r.build, r.pinned, {fits}, r.refusals
 
 -- name: start
 WITH new AS (

@@ -23,14 +23,17 @@ from durabbit.ports.store import (
     Post,
     Published,
     Renewal,
+    RunCount,
     Settlement,
     Step,
+    StoredBuild,
     StoredRun,
     StoredSchedule,
     Task,
     TaskCounts,
     Termination,
     TooLarge,
+    Verdict,
 )
 from durabbit_adapters import sql
 from durabbit_adapters.postgres import inspection, schema, sharing
@@ -333,6 +336,38 @@ class PostgresStore:
 
     async def due_schedules(self, app: str, horizon: float, limit: int) -> list[Due]:
         return [Due(*row) for row in await self._fetch("due_schedules", app, horizon, limit)]
+
+    async def add_build(self, app: str, name: str) -> StoredBuild:
+        return StoredBuild(*(await self._fetch("add_build", app, name))[0])
+
+    async def promote_build(self, app: str, name: str) -> StoredBuild | None:
+        return next((StoredBuild(*row) for row in await self._fetch("promote_build", app, name)), None)
+
+    async def builds(self, app: str, names: Sequence[str]) -> list[StoredBuild]:
+        return [StoredBuild(*row) for row in await self._fetch("builds", app, names)]
+
+    async def judge(self, verdicts: Sequence[Verdict]) -> list[bool]:
+        kept = {row[0] for row in await self._fetch("judge", *columns(4, [*map(astuple, verdicts)]))}
+        return [verdict.run_id in kept for verdict in verdicts]
+
+    async def unjudged_runs(
+        self, app: str, build: str, status: str, after: str, limit: int
+    ) -> list[StoredRun]:
+        return [*map(sql.run_of, await self._fetch("unjudged_runs", app, build, status, after, limit))]
+
+    async def runs_of_build(
+        self, app: str, build: str | None, status: str, after: str, limit: int
+    ) -> list[StoredRun]:
+        return [*map(sql.run_of, await self._fetch("runs_of_build", app, build, status, after, limit))]
+
+    async def count_runs(self, app: str) -> list[RunCount]:
+        return [RunCount(*row) for row in await self._fetch("count_runs", app)]
+
+    async def task_routes(self, app: str) -> list[str]:
+        return [row[0] for row in await self._fetch("task_routes", app)]
+
+    async def reroute(self, route: str, to: str, limit: int) -> int:
+        return int((await self._fetch("reroute", route, to, limit))[0][0])
 
     async def register(self, app: str, peer: Peer, lease: float) -> bool:
         [(version,)] = await self._fetch("register", peer.address, app, peer.info, lease)

@@ -3,9 +3,13 @@
 -- name: live_worker
 (SELECT w.address FROM durabbit_workers w WHERE w.address = worker AND w.expires > :now)
 
+-- name: fits
+CASE WHEN fits_seq = seq THEN fits END
+
 -- name: run
 run_id, id, generation, workflow, route, status, created, closed, seq, base, posted, taken,
-cancel, outcome, stall, stalls, labels, reset_from, superseded_by, steered, {live_worker}, losses
+cancel, outcome, stall, stalls, labels, reset_from, superseded_by, steered, {live_worker}, losses,
+build, pinned, {fits}, refusals
 
 -- name: start
 INSERT OR IGNORE INTO durabbit_runs
@@ -162,6 +166,8 @@ UPDATE durabbit_runs SET
     room = coalesce(:taken_after + :capacity, room),
     sealed = coalesce(:sealed, sealed),
     worker = :worker,
+    build = coalesce(:build, build),
+    pinned = CASE WHEN :build IS NULL THEN pinned ELSE :pinned END,
     status = :status,
     outcome = :outcome,
     closed = CASE WHEN :outcome IS NOT NULL THEN :now END,
@@ -326,6 +332,52 @@ DELETE FROM durabbit_schedules WHERE app = :app AND id = :id AND version = :vers
 
 -- name: due_schedules
 SELECT id, app, due FROM durabbit_schedules WHERE app = :app AND due <= :horizon ORDER BY due LIMIT :limit;
+
+-- name: next_rank
+-- It follows the clock, but not backwards.
+(SELECT max(:now, coalesce(max(rank), 0) + 0.001) FROM durabbit_builds WHERE app = :app)
+
+-- name: add_build
+INSERT INTO durabbit_builds VALUES (:app, :name, {next_rank}, {next_rank}) ON CONFLICT DO UPDATE SET rank = rank
+RETURNING name, first_seen, rank;
+
+-- name: promote_build
+UPDATE durabbit_builds SET rank = {next_rank} WHERE app = :app AND name = :name RETURNING name, first_seen, rank;
+
+-- name: builds
+SELECT name, first_seen, rank FROM durabbit_builds
+WHERE app = :app AND name IN (SELECT value FROM json_each(:names)) ORDER BY rank DESC, name DESC;
+
+-- name: judge
+UPDATE durabbit_runs SET
+    fits = coalesce(:fits, fits),
+    fits_seq = CASE WHEN :fits IS NULL THEN fits_seq ELSE seq END,
+    refusals = coalesce(:refusals, refusals)
+WHERE run_id = :run_id AND seq = :seq AND outcome IS NULL
+RETURNING 1;
+
+-- name: begun_runs
+FROM durabbit_runs WHERE app = :app AND (build IS NOT NULL OR seq > 1)
+
+-- name: unjudged_runs
+SELECT {run} {begun_runs} AND status = :status AND run_id > :after
+    AND NOT pinned AND build IS NOT :build AND {fits} IS NOT :build
+ORDER BY run_id LIMIT :limit;
+
+-- name: runs_of_build
+SELECT {run} {begun_runs} AND status = :status AND run_id > :after AND build IS :build ORDER BY run_id LIMIT :limit;
+
+-- name: count_runs
+SELECT route, build, pinned, {fits}, count(*) {begun_runs} AND status IN ('running', 'paused', 'stalled')
+GROUP BY 1, 2, 3, 4;
+
+-- name: next_task_route
+SELECT min(route) FROM durabbit_tasks WHERE route > :after AND route < :app || '0';
+
+-- name: reroute
+UPDATE durabbit_tasks SET route = :to
+WHERE id IN (SELECT id FROM durabbit_tasks WHERE route = :route ORDER BY due LIMIT :limit)
+RETURNING 1;
 
 -- name: register
 INSERT OR REPLACE INTO durabbit_workers VALUES (:address, :app, :info, :now + :lease);

@@ -25,13 +25,16 @@ from durabbit.ports.store import (
     Post,
     Published,
     Renewal,
+    RunCount,
     Settlement,
     Step,
+    StoredBuild,
     StoredRun,
     StoredSchedule,
     Task,
     TaskCounts,
     Termination,
+    Verdict,
 )
 from durabbit_adapters import sql
 from durabbit_adapters.sqlite.database import SQLiteDatabase
@@ -466,6 +469,58 @@ class Tables(ABC):
     @reads
     def due_schedules(self, app: str, horizon: float, limit: int) -> list[Due]:
         return [Due(*row) for row in self._query("due_schedules", app=app, horizon=horizon, limit=limit)]
+
+    # Builds
+
+    @writes
+    def add_build(self, app: str, name: str) -> StoredBuild:
+        return StoredBuild(*self._query("add_build", app=app, name=name)[0])
+
+    @writes
+    def promote_build(self, app: str, name: str) -> StoredBuild | None:
+        return next((StoredBuild(*row) for row in self._query("promote_build", app=app, name=name)), None)
+
+    @reads
+    def builds(self, app: str, names: Sequence[str]) -> list[StoredBuild]:
+        return [StoredBuild(*row) for row in self._query("builds", app=app, names=json.dumps(names))]
+
+    @writes
+    def judge(self, verdicts: Sequence[Verdict]) -> list[bool]:
+        return [bool(self._query("judge", **asdict(verdict))) for verdict in verdicts]
+
+    @reads
+    def unjudged_runs(self, app: str, build: str, status: str, after: str, limit: int) -> list[StoredRun]:
+        rows = self._query(
+            "unjudged_runs", app=app, build=build, status=str(status), after=after, limit=limit
+        )
+        return [*map(sql.run_of, rows)]
+
+    @reads
+    def runs_of_build(
+        self, app: str, build: str | None, status: str, after: str, limit: int
+    ) -> list[StoredRun]:
+        rows = self._query(
+            "runs_of_build", app=app, build=build, status=str(status), after=after, limit=limit
+        )
+        return [*map(sql.run_of, rows)]
+
+    @reads
+    def count_runs(self, app: str) -> list[RunCount]:
+        rows = self._query("count_runs", app=app)
+        return [
+            RunCount(route, build, bool(pinned), fits, count) for route, build, pinned, fits, count in rows
+        ]
+
+    @reads
+    def task_routes(self, app: str) -> list[str]:
+        routes = [f"{app}/"]
+        while route := self._query("next_task_route", app=app, after=routes[-1])[0][0]:
+            routes.append(route)
+        return routes[1:]
+
+    @writes
+    def reroute(self, route: str, to: str, limit: int) -> int:
+        return len(self._query("reroute", route=route, to=to, limit=limit))
 
     # Workers
 

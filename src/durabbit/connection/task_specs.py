@@ -125,6 +125,8 @@ class Registration(Struct):
     slots: int
     busy: int
     version: str
+    build: str = ""
+    """Empty for a worker of the first release."""
 
 
 _decode_spec = msgspec.json.Decoder(TaskSpec).decode

@@ -72,6 +72,13 @@ class StoredRun(Struct):
     """The `worker` of its latest step, for as long as that worker is registered."""
     losses: int = 0
     """How often it was claimed from a holder whose lease had ended, since the last step without `waits`."""
+    build: str | None = None
+    """The `build` of the latest step that had one."""
+    pinned: bool = False
+    fits: str | None = None
+    """The `fits` of the latest verdict that had one, until the run has another event."""
+    refusals: bytes | None = None
+    """The `refusals` of the latest verdict that had any."""
 
 
 class Post(Struct):
@@ -254,6 +261,9 @@ class Step(Struct, kw_only=True):
     """Started in the same commit."""
     worker: str | None = None
     """The address of the worker that keeps the run in memory after this step."""
+    build: str | None = None
+    """Set to replace the run's, and then `pinned` replaces the run's too."""
+    pinned: bool = False
 
     @property
     def size(self) -> int:
@@ -366,6 +376,35 @@ class StoredSchedule(Struct):
     version: int
     body: bytes
     now: float
+
+
+class StoredBuild(Struct):
+    """A build's row. Its times keep the order of the calls, even if the store's clock is set back."""
+
+    name: str
+    first_seen: float
+    rank: float
+    """When it became the newest: when it was first seen, or last promoted."""
+
+
+class Verdict(Struct):
+    """What a build has learnt by replaying a run that had `seq` events. None leaves a field as it is."""
+
+    run_id: str
+    seq: int
+    fits: str | None = None
+    """A build that can take the run."""
+    refusals: bytes | None = None
+
+
+class RunCount(Struct):
+    """How many open runs have these fields of `StoredRun`."""
+
+    route: str
+    build: str | None
+    pinned: bool
+    fits: str | None
+    count: int
 
 
 class Peer(Struct):
@@ -602,6 +641,42 @@ class Store(Protocol):
 
     async def due_schedules(self, app: str, horizon: float, limit: int) -> list[Due]:
         """The schedules that are due by `horizon`, earliest first, each with the app as its route."""
+
+    # Builds. A run has *begun* if it has a `build`, or more than its first event.
+
+    async def add_build(self, app: str, name: str) -> StoredBuild:
+        """The build with this name, which is made the newest only if it was unknown."""
+
+    async def promote_build(self, app: str, name: str) -> StoredBuild | None:
+        """Make a build the newest. None if it is unknown."""
+
+    async def builds(self, app: str, names: Sequence[str]) -> list[StoredBuild]:
+        """Those of these builds that are known, newest first."""
+
+    async def judge(self, verdicts: Sequence[Verdict]) -> list[bool]:
+        """Keep each verdict whose run is open and still has its `seq`, and say whether it was kept."""
+
+    async def unjudged_runs(
+        self, app: str, build: str, status: str, after: str, limit: int
+    ) -> list[StoredRun]:
+        """The begun runs with this status that are not pinned, and whose `build` and `fits` are others.
+
+        Here and in `runs_of_build`, they are those with a `run_id` above `after`, lowest first.
+        """
+
+    async def runs_of_build(
+        self, app: str, build: str | None, status: str, after: str, limit: int
+    ) -> list[StoredRun]:
+        """The begun runs with this status and this `build`."""
+
+    async def count_runs(self, app: str) -> list[RunCount]:
+        """Count the app's open runs that have begun."""
+
+    async def task_routes(self, app: str) -> list[str]:
+        """The routes on which the app has tasks that no pause holds back. Its cost follows the routes."""
+
+    async def reroute(self, route: str, to: str, limit: int) -> int:
+        """Move up to `limit` tasks to another route, held or not, and count them. It waits for no lock."""
 
     # Workers
 

@@ -10,6 +10,7 @@ from tests.simulation.world import streams
 
 _READS = {"open", "now", "find", "runs", "load", "tasks", "reply", "keys", "outcomes", "workers", "schedule"}
 _READS |= {"events", "inbox", "published", "schedules"}
+_READS |= {"builds", "unjudged_runs", "runs_of_build", "count_runs", "task_routes"}
 _ROUTINE = {"due_runs", "due_tasks", "due_schedules", "backlogs", "expire_tasks", "register", "prune"}
 """These go by the time, and would draw most of the faults away from the calls that move a run."""
 _STEERING = {"set_paused", "save_schedule", "delete_schedule"}

@@ -43,3 +43,16 @@ CREATE TRIGGER park_tasks AFTER UPDATE OF status ON durabbit.runs FOR EACH ROW
 WHEN ((OLD.status = 'paused') <> (NEW.status = 'paused')) EXECUTE FUNCTION durabbit.park_tasks();
 UPDATE durabbit.tasks SET route = 'paused ' || route, expires = expires * 1024
 WHERE holder IS NULL AND run_id IN (SELECT run_id FROM durabbit.runs WHERE status = 'paused');
+
+CREATE TABLE durabbit.builds (
+    app text COLLATE "C",
+    name text COLLATE "C",
+    first_seen float8 NOT NULL,
+    rank float8 NOT NULL,
+    PRIMARY KEY (app, name)
+);
+
+-- `fits` holds only while `seq` is `fits_seq`.
+ALTER TABLE durabbit.runs
+    ADD COLUMN build text, ADD COLUMN pinned bool NOT NULL DEFAULT false,
+    ADD COLUMN fits text, ADD COLUMN fits_seq bigint, ADD COLUMN refusals bytea;

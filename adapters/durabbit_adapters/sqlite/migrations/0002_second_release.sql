@@ -41,3 +41,18 @@ WHEN OLD.status = 'paused' AND NEW.status <> 'paused' BEGIN
     WHERE run_id = NEW.run_id AND substr(route, 1, 7) = 'paused '; END;
 UPDATE durabbit_tasks SET route = 'paused ' || route, expires = expires * 1024
 WHERE holder IS NULL AND run_id IN (SELECT run_id FROM durabbit_runs WHERE status = 'paused');
+
+CREATE TABLE durabbit_builds (
+    app TEXT NOT NULL,
+    name TEXT NOT NULL,
+    first_seen REAL NOT NULL,
+    rank REAL NOT NULL,
+    PRIMARY KEY (app, name)
+);
+
+-- `fits` holds only while `seq` is `fits_seq`.
+ALTER TABLE durabbit_runs ADD COLUMN build TEXT;
+ALTER TABLE durabbit_runs ADD COLUMN pinned INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE durabbit_runs ADD COLUMN fits TEXT;
+ALTER TABLE durabbit_runs ADD COLUMN fits_seq INTEGER;
+ALTER TABLE durabbit_runs ADD COLUMN refusals BLOB;

@@ -12,6 +12,7 @@ from durabbit.ports.registry import store_for
 from durabbit.ports.store import Peer, Published, Store
 from durabbit.testing.contracts.backlogs import BacklogCases
 from durabbit.testing.contracts.bounds import BoundCases
+from durabbit.testing.contracts.builds import BuildCases
 from durabbit.testing.contracts.inbox import InboxCases
 from durabbit.testing.contracts.races import RaceCases
 from durabbit.testing.contracts.rows import APP, HOUR, NEVER, WORK, loaded, opened, start
@@ -25,7 +26,7 @@ _RIVALS = 4
 
 @pytest.mark.asyncio
 class StoreContract(
-    RunCases, InboxCases, StepCases, TaskCases, BacklogCases, BoundCases, ScheduleCases, RaceCases
+    RunCases, InboxCases, StepCases, TaskCases, BacklogCases, BoundCases, BuildCases, ScheduleCases, RaceCases
 ):
     """The tests that every store must pass.
 

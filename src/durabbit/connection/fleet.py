@@ -1,0 +1,52 @@
+"""An app's live workers and the order of their builds, as one process last read them."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+
+from durabbit.connection import task_specs
+from durabbit.connection.task_specs import Registration
+from durabbit.ports.store import Store, StoredBuild
+
+BEFORE_BUILDS = StoredBuild("", 0.0, 0.0)
+"""Stands for the workers and the runs of the first release, which had no builds. It is the oldest."""
+
+
+def newness(build: StoredBuild) -> tuple[float, str]:
+    """What builds are ordered by. Two that are first seen at one instant go by their names."""
+    return build.rank, build.name
+
+
+class Fleet:
+    """A snapshot of who serves what. A build *lives* on a route while one of its workers serves that."""
+
+    def __init__(self, workers: Mapping[str, Registration], builds: Iterable[StoredBuild]) -> None:
+        self.workers = workers
+        """By address."""
+        known = {build.name: build for build in (BEFORE_BUILDS, *builds)}
+        live = [known[name] for name in {worker.build for worker in workers.values()} if name in known]
+        self.builds = {build.name: build for build in sorted(live, key=newness, reverse=True)}
+        """Those that have a worker, by name, newest first."""
+        self._addresses: defaultdict[str, dict[str, list[str]]] = defaultdict(dict)
+        for address, worker in workers.items():
+            for route in worker.routes:
+                self._addresses[route].setdefault(worker.build, []).append(address)
+
+    @classmethod
+    async def read(cls, store: Store, app: str) -> "Fleet":
+        """The fleet as the store has it now."""
+        workers = task_specs.read_workers(await store.workers(app))
+        return cls(workers, await store.builds(app, sorted({worker.build for worker in workers.values()})))
+
+    @property
+    def is_mixed(self) -> bool:
+        """Whether more than one build has workers."""
+        return len(self.builds) > 1
+
+    def builds_on(self, route: str) -> list[StoredBuild]:
+        """The builds that live on a route, newest first. The route is as workers announce it."""
+        serving = self._addresses.get(route, {})
+        return [build for build in self.builds.values() if build.name in serving]
+
+    def addresses(self, build: str, route: str) -> list[str]:
+        """The workers of this build that serve this route."""
+        return self._addresses.get(route, {}).get(build, [])
