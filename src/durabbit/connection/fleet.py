@@ -4,6 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
 from durabbit.connection import task_specs
+from durabbit.connection.messages import FleetChanged
+from durabbit.connection.notifier import Notifier
 from durabbit.connection.task_specs import Registration
 from durabbit.ports.store import Store, StoredBuild
 
@@ -42,6 +44,11 @@ class Fleet:
         """Whether more than one build has workers."""
         return len(self.builds) > 1
 
+    @property
+    def order(self) -> dict[str, list[StoredBuild]]:
+        """The builds that live on each route."""
+        return {route: self.builds_on(route) for route in self._addresses}
+
     def builds_on(self, route: str) -> list[StoredBuild]:
         """The builds that live on a route, newest first. The route is as workers announce it."""
         serving = self._addresses.get(route, {})
@@ -50,3 +57,9 @@ class Fleet:
     def addresses(self, build: str, route: str) -> list[str]:
         """The workers of this build that serve this route."""
         return self._addresses.get(route, {}).get(build, [])
+
+    def announce_change(self, notifier: Notifier) -> None:
+        """Have the other workers read the fleet anew."""
+        for address, worker in self.workers.items():
+            if worker.build and address != notifier.address:
+                notifier.send(address, FleetChanged())

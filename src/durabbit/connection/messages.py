@@ -85,6 +85,10 @@ class ResultReceipt(_Hint, tag="receipt"):
     """The address of the worker that says so."""
 
 
+class FleetChanged(_Hint, tag="fleet"):
+    """To each worker that has a build: a worker has come or gone, or a build has been promoted."""
+
+
 class Closed(_Hint, tag="closed"):
     """To a watcher. An outcome that is too large to send is null, and is read from the store."""
 
@@ -116,7 +120,7 @@ class Answer(_Hint, tag="answer"):
 
 
 Queued: TypeAlias = RunReady | TaskReady | QueryRequest
-Direct: TypeAlias = CancelTask | TaskEnded | ResultReceipt | Closed | Answer
+Direct: TypeAlias = CancelTask | TaskEnded | ResultReceipt | FleetChanged | Closed | Answer
 Hint: TypeAlias = Queued | Direct
 
 

@@ -92,6 +92,7 @@ class Maintenance:
             slots=settings.concurrency,
             busy=self._activities.used_slots,
             version=_VERSION,
+            build=settings.build,
         )
         peer = Peer(connection.address, ev.encode(info))
         self._activities.renewer.registration = peer if lease else None

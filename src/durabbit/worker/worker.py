@@ -10,6 +10,7 @@ from durabbit.connection import routes
 from durabbit.connection.connection import Connection
 from durabbit.connection.messages import (
     CancelTask,
+    FleetChanged,
     Hint,
     QueryRequest,
     Queued,
@@ -31,6 +32,7 @@ from durabbit.worker.activities.host import WorkerHost
 from durabbit.worker.activities.runner import enter_lifespans
 from durabbit.worker.activities.worker import ActivityWorker
 from durabbit.worker.agenda import Agendas
+from durabbit.worker.builds.watch import FleetWatch
 from durabbit.worker.deliveries import unpack
 from durabbit.worker.health import Health
 from durabbit.worker.maintenance import Maintenance
@@ -40,7 +42,7 @@ from durabbit.worker.sweeper import Sweeper
 from durabbit.worker.workflows.worker import WorkflowWorker
 
 _LAST_RECORDS_SECONDS = 5.0
-_HINTS = (RunHeld, RunReady, QueryRequest, TaskEnded, ResultReceipt, TaskReady, CancelTask)
+_HINTS = (RunHeld, RunReady, QueryRequest, TaskEnded, ResultReceipt, TaskReady, CancelTask, FleetChanged)
 
 
 class Worker:
@@ -64,6 +66,7 @@ class Worker:
         self._paused = asyncio.Event()
         """Set once it has stopped consuming those queues."""
         self._halted = False
+        self.watch = FleetWatch(connection, settings.build)
         results, agendas = Results(), Agendas(connection.clock.now)
         extend = partial(catalog.extend_attempts, catalog, connection)
         self.activities = ActivityWorker(
@@ -113,10 +116,12 @@ class Worker:
         workflows, coding = self._catalog.workflows, self._catalog.coding
         declared = {name: declarations.write(workflow, coding) for name, workflow in workflows.items()}
         await connection.store.publish(connection.app, declared)
+        await self.watch.join()
         await self.maintenance.register()
         await connection.store.revive(settings.run_routes)
         metrics.look_for_sdk()
         connection.notifier.subscribe(self.receive, *_HINTS)
+        await self.watch.announce()
         connection.notifier.serve(settings.run_routes, settings.step_lease)
         self._step_loop.keep_running(self.workflows.run)
         for queue in settings.queues if settings.run_routes else ():
@@ -125,6 +130,7 @@ class Worker:
         self.sweeper.start(self._feeders)
         self._feeders.keep_running(self.maintenance.keep_registering)
         self._feeders.keep_running(self.maintenance.run)
+        self._feeders.keep_running(self.watch.run)
         log.info("worker for app %r is ready on queues %s", connection.app, ", ".join(settings.queues))
 
     async def _wind_down(self) -> None:
@@ -140,6 +146,8 @@ class Worker:
                     await connection.transport.pause(routes.transport_queue(queue, routes.RUNS))
                 self._paused.set()
                 await self.maintenance.withdraw()
+                if self.watch.fleet.is_mixed:
+                    self.watch.fleet.announce_change(connection.notifier)
         await connection.flush(_LAST_RECORDS_SECONDS)  # A start may name this worker as its holder.
         await self.workflows.drain(_LAST_RECORDS_SECONDS)
         await self.activities.drain(grace_ends, _LAST_RECORDS_SECONDS)
@@ -172,6 +180,8 @@ class Worker:
                 self.workflows.wake(hint.run_id, hint.route, is_new=is_queued)
             case QueryRequest():
                 self.workflows.query(hint)
+            case FleetChanged():
+                self.watch.refresh().add_done_callback(asyncio.Future.exception)
             case CancelTask():
                 self.activities.cancel(hint)
             case TaskReady():

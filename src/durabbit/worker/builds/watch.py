@@ -1,0 +1,66 @@
+"""Keeps a worker's view of its fleet fresh."""
+
+import asyncio
+
+from durabbit.connection.batcher import Batcher
+from durabbit.connection.connection import Connection
+from durabbit.connection.fleet import Fleet
+from durabbit.ports.store import StoredBuild
+from durabbit.telemetry.logs import log
+
+PERIOD = 5.0
+MIXED_PERIOD = 1.0
+
+
+class FleetWatch:
+    """A worker's own build, and the latest snapshot of its fleet.
+
+    A change is announced by whoever makes it. The periodic reading finds the deaths, and lost announcements.
+    """
+
+    def __init__(self, connection: Connection, build: str) -> None:
+        self.own = StoredBuild(build, 0.0, 0.0)
+        """Its times are known after `join`."""
+        self.fleet = Fleet({}, ())
+        self._connection = connection
+        self._changed = asyncio.Event()
+        self._read: Batcher[None, None] = Batcher(
+            connection.background, self._read_once, key=lambda _: object()
+        )
+
+    async def join(self) -> None:
+        """Give the build its place in the order, before the worker registers."""
+        self.own = await self._connection.store.add_build(self._connection.app, self.own.name)
+
+    async def announce(self) -> None:
+        """Tell the other workers that this one has registered."""
+        await self.refresh()
+        if self.fleet.is_mixed:
+            self.fleet.announce_change(self._connection.notifier)
+
+    def refresh(self) -> asyncio.Future[None]:
+        """Read the fleet anew. Callers share a reading, but never one that began before their call."""
+        return self._read(None)
+
+    @property
+    def next_change(self) -> asyncio.Event:
+        """Set once the builds that live on any route, or their order, differ from what `fleet` has now."""
+        return self._changed
+
+    async def run(self) -> None:
+        """Read the fleet now and then, for ever."""
+        while True:
+            await asyncio.sleep(MIXED_PERIOD if self.fleet.is_mixed else PERIOD)
+            await self.refresh()
+
+    async def _read_once(self, callers: list[None]) -> list[None]:
+        before, self.fleet = self.fleet, await Fleet.read(self._connection.store, self._connection.app)
+        self.own = self.fleet.builds.get(self.own.name, self.own)
+        if self.fleet.order != before.order:
+            self._changed.set()
+            self._changed = asyncio.Event()
+        if [*self.fleet.builds] != [*before.builds] and (self.fleet.is_mixed or before.is_mixed):
+            log.info(
+                "the builds with workers are now, newest first: %s", ", ".join(map(repr, self.fleet.builds))
+            )
+        return callers
