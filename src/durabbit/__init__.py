@@ -4,6 +4,7 @@ from durabbit import testing
 from durabbit.app import App
 from durabbit.batches.api import batch
 from durabbit.cancellation import CancelScope, as_token
+from durabbit.client.builds import BuildInfo
 from durabbit.client.client import Client
 from durabbit.client.description import RunInfo
 from durabbit.client.run import Run
@@ -88,6 +89,7 @@ __all__ = [
     "AttemptCrashed",
     "AttemptTimeout",
     "BatchFailed",
+    "BuildInfo",
     "CancelMode",
     "CancelScope",
     "CancellationToken",

@@ -12,6 +12,7 @@ import typer
 from msgspec import Raw
 from typer.core import TyperCommand
 
+from durabbit.cli.output import ROWS_FOR_PEOPLE
 from durabbit.errors import ConfigurationError
 from durabbit.history.payloads import syntax_problem
 from durabbit.values import read_duration
@@ -27,6 +28,10 @@ KeyOption: TypeAlias = Annotated[
     str | None, typer.Option("--key", metavar="KEY", help="Calls with one key take effect once.")
 ]
 JsonFlag: TypeAlias = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
+LimitOption: TypeAlias = Annotated[
+    int | None,
+    typer.Option("--limit", min=1, metavar="N", help=f"By default {ROWS_FOR_PEOPLE}, or all with --json."),
+]
 LabelOption: TypeAlias = Annotated[
     list[str] | None, typer.Option("--label", metavar="KEY=VALUE", help="May be repeated.")
 ]

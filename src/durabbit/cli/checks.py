@@ -1,5 +1,6 @@
 """Checks whether an app's store, workers, broker and queues are as they should be."""
 
+import shlex
 from collections.abc import AsyncIterator, Iterator, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
@@ -11,6 +12,7 @@ from durabbit.connection.connection import Connection
 from durabbit.connection.routes import Route
 from durabbit.definitions.catalog import Catalog
 from durabbit.errors import Error
+from durabbit.operations.builds import NO_NAME, Survey, quoted
 from durabbit.ports.inspection import (
     BrokerReport,
     InspectableStore,
@@ -76,6 +78,8 @@ async def _store(catalog: Catalog, connection: Connection, served: set[Route]) -
         served.update(map(Route.parse, await connection.served_routes()))
         for check in _workers(catalog, len(await store.workers(connection.app)), served):
             yield check
+        for check in _builds(await Survey.read(connection)):
+            yield check
         with_tasks = [each.route for each in await store.count_tasks(connection.app)]
         yield await _stalled(connection)
         yield await _overdue(connection, sorted({*map(str, {*served, *_defined(catalog)}), *with_tasks}))
@@ -116,6 +120,20 @@ def _workers(catalog: Catalog, alive: int, served: set[Route]) -> Iterator[Check
         names = ", ".join(repr(each.name) for each in unknown if each.queue == queue)
         advice = f"Start one with this code and --queue {queue}."
         yield Check("workers", Verdict.WARNING, f"No worker knows {names} on queue {queue!r}. {advice}")
+
+
+def _builds(survey: Survey) -> Iterator[Check]:
+    for name in survey.known:
+        stranded = [
+            each for each in survey.counts_needing(name) if not survey.fleet.addresses(name, each.route)
+        ]
+        if runs := sum(each.count for each in stranded):
+            yield Check(
+                "builds",
+                Verdict.WARNING,
+                f"Build {quoted(name)} is needed by {counted(runs, 'run')} that no worker of it serves. "
+                f"Start one, or see why with `durabbit builds runs {shlex.quote(name or NO_NAME)}`.",
+            )
 
 
 async def _stalled(connection: Connection) -> Check:

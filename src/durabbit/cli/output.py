@@ -1,14 +1,19 @@
 """What commands print on stdout: tables for people, and JSON for scripts."""
 
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import AsyncIterator, Iterable, Sequence
 from datetime import datetime
 from enum import StrEnum
+from typing import TypeVar
 
 import msgspec
 
 from durabbit.cli import text
 from durabbit.values import Status
+
+T = TypeVar("T")
+
+ROWS_FOR_PEOPLE = 100
 
 _COLOURS = {
     Status.RUNNING: "cyan",
@@ -46,6 +51,18 @@ def _encoded(value: object) -> str:
 def _write(document: str) -> None:
     sys.stdout.buffer.write(f"{document}\n".encode())
     sys.stdout.buffer.flush()
+
+
+async def first_rows(items: AsyncIterator[T], limit: int | None, as_json: bool, first: str) -> list[T]:
+    """As many as `--limit` allows. If there are more it says so, and calls those that it gives `first`."""
+    limit = limit or (None if as_json else ROWS_FOR_PEOPLE)
+    found: list[T] = []
+    async for item in items:
+        if len(found) == limit:
+            text.tell(f"only the {first} {limit} are shown. Raise --limit for more.")
+            break
+        found.append(item)
+    return found
 
 
 def local_time(moment: datetime, precision: str = "seconds") -> str:

@@ -8,6 +8,7 @@ from importlib.metadata import version
 import typer
 
 from durabbit.cli import (
+    builds,
     bulk,
     control,
     daemon,
@@ -40,6 +41,7 @@ for topic in (
     control,
     replaying,
     upkeep,
+    builds,
     schedules,
     machines,
     dashboard,

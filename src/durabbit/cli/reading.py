@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from durabbit.cli import events, following, output, text
-from durabbit.cli.arguments import IdArgument, JsonFlag, RunIdOption
+from durabbit.cli.arguments import IdArgument, JsonFlag, LimitOption, RunIdOption
 from durabbit.cli.filters import Filter, filtered
 from durabbit.cli.starting import tell_obstacles
 from durabbit.cli.target import connected
@@ -17,31 +17,19 @@ from durabbit.history import events as ev
 
 commands = typer.Typer()
 
-_ROWS_FOR_PEOPLE = 100
-
 
 @commands.command("list")
 @connected
 @filtered
 async def list_runs(
     client: Client,
-    limit: Annotated[
-        int | None,
-        typer.Option(min=1, metavar="N", help=f"By default {_ROWS_FOR_PEOPLE}, or all with --json."),
-    ] = None,
+    limit: LimitOption = None,
     as_json: JsonFlag = False,
     *,
     chosen: Filter,
 ) -> None:
     """List the runs that match every filter, newest first."""
-    limit = limit or (None if as_json else _ROWS_FOR_PEOPLE)
-    runs: list[RunInfo] = []
-    async for run in chosen.runs(client):
-        if len(runs) == limit:
-            text.tell(f"only the newest {limit} are shown. Raise --limit for more.")
-            break
-        runs.append(run)
-    show_runs(runs, as_json)
+    show_runs(await output.first_rows(chosen.runs(client), limit, as_json, "newest"), as_json)
 
 
 def show_runs(runs: list[RunInfo], as_json: bool) -> None:
@@ -130,7 +118,7 @@ def _facts(run: RunInfo) -> Iterator[tuple[str, str | None]]:
     yield "status", run.status
     yield "reset from", run.reset_from
     yield "superseded by", run.superseded_by
-    yield "build", run.build
+    yield "build", f"{run.build} (pinned)" if run.pinned else run.build
     yield "labels", _labels(run)
     yield "started", output.local_time(run.started_at)
     yield "cron", run.cron

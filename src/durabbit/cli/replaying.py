@@ -8,20 +8,25 @@ from typing import Annotated, NoReturn, TypeAlias
 
 import typer
 
-from durabbit.cli import output, progress, replayers, restart, seeding
+from durabbit.cli import forecast, output, progress, replayers, restart, seeding, text
 from durabbit.cli.arguments import JsonFlag, UsageError
 from durabbit.cli.filters import Filter, filtered
+from durabbit.cli.forecast import Forecast
 from durabbit.cli.replayers import Replayer
 from durabbit.cli.target import BuildOption, Target, targeted
 from durabbit.cli.text import counted
 from durabbit.client.client import Client
 from durabbit.client.description import RunInfo
+from durabbit.connection.fleet import Fleet
+from durabbit.definitions.builds import build_of
 from durabbit.errors import NotFound, Unavailable
 from durabbit.history import events as ev
 from durabbit.ports.store import Store
 from durabbit.testing.replaying import _read
 
 commands = typer.Typer()
+
+_ROWS_AT_ONCE = 500
 
 _Problems: TypeAlias = AsyncIterator[tuple[int, str | None]]
 """For each history, in any order, its index and what is wrong with it."""
@@ -41,6 +46,10 @@ def replay(
     ] = None,
     closed: Annotated[bool, typer.Option("--closed", help="Take closed runs too.")] = False,
     build: BuildOption = None,
+    allow_behind: Annotated[
+        bool,
+        typer.Option("--allow-behind", help="Succeed if a live build can keep each run that cannot move."),
+    ] = False,
     as_json: JsonFlag = False,
     *,
     chosen: Filter,
@@ -48,6 +57,8 @@ def replay(
     """Check histories against the app's code, before a deploy. No activity runs, and nothing is changed."""
     if sum(map(bool, (ids, file, chosen or closed))) > 1:
         raise UsageError("replay takes ids, or --file, or filters, but only one of the three")
+    if file and allow_behind:
+        raise UsageError("--allow-behind cannot be given with --file, since only the store knows the builds")
     restart.let_signals_in()
     if file:
         return _replay_files(file, lambda: Replayer(target.load(), build), as_json)
@@ -60,7 +71,9 @@ def replay(
             runs = [run async for run in chosen.runs(client)]
         else:
             runs = await chosen.open_runs(client)
-        await _check([run.id for run in runs], _of_runs(replayer, client, runs), as_json)
+        problems = await _collected(_of_runs(replayer, client, runs), len(runs))
+        incoming = build_of(replayer.app._catalog_, build)
+        _report([each async for each in _forecasts(client, runs, problems, incoming)], as_json, allow_behind)
 
     return target.run(from_store)
 
@@ -81,7 +94,8 @@ def _replay_files(given: list[Path], replayer: Callable[[], Replayer], as_json: 
         asyncio.run(replayer().answer(handover.descriptor))
     else:
         paths = list(_files(given))
-        asyncio.run(_check([str(path) for path in paths], _of_files(paths, replayer), as_json))
+        problems = asyncio.run(_collected(_of_files(paths, replayer), len(paths)))
+        _report([*map(Forecast, map(str, paths), problems)], as_json, allow_behind=False)
 
 
 def _of_files(paths: list[Path], load: Callable[[], Replayer]) -> _Problems:
@@ -137,20 +151,40 @@ async def _of_runs(replayer: Replayer, client: Client, runs: list[RunInfo]) -> _
             yield index, await replayer.problem(history)
 
 
-async def _check(sources: list[str], problems: _Problems, as_json: bool) -> None:
-    found: dict[int, str | None] = {}
-    with progress.bar("replay", len(sources)) as advance:
+async def _collected(problems: _Problems, total: int) -> list[str | None]:
+    found: list[str | None] = [None] * total
+    with progress.bar("replay", total) as advance:
         async for index, problem in problems:
             found[index] = problem
             advance()
             await asyncio.sleep(0)  # Lets Ctrl-C through.
-    results = [(source, found[index]) for index, source in enumerate(sources)]
-    failures = [(source, problem) for source, problem in results if problem]
+    return found
+
+
+async def _forecasts(
+    client: Client, runs: list[RunInfo], problems: list[str | None], incoming: str
+) -> AsyncIterator[Forecast]:
+    connection = client._connection_
+    fleet = await Fleet.read(connection.store, connection.app)
+    for start in range(0, len(runs), _ROWS_AT_ONCE):
+        some = runs[start : start + _ROWS_AT_ONCE]
+        rows = await connection.store.find(connection.app, [(run.id, run.run_id) for run in some])
+        for index, row in enumerate(rows, start):
+            yield forecast.of_run(runs[index].id, problems[index], row, fleet, incoming)
+
+
+def _report(results: list[Forecast], as_json: bool, allow_behind: bool) -> None:
+    failures = [each for each in results if each.error]
     if as_json:
-        output.json_array({"source": source, "error": problem} for source, problem in results)
-    elif failures:
-        output.table(failures, ("HISTORY", "PROBLEM"))
-    else:
+        output.json_array(results)
+    elif not failures:
         output.line(f"{counted(len(results), 'run')} replayed with no problem")
-    if failures:
-        raise typer.TyperException(f"{len(failures)} of {counted(len(results), 'run')} did not replay")
+    elif any(each.outlook for each in failures):
+        rows = ((each.source, each.outlook or "closed", each.error or "") for each in failures)
+        output.table(rows, ("HISTORY", "OUTLOOK", "PROBLEM"))
+    else:
+        output.table(((each.source, each.error or "") for each in failures), ("HISTORY", "PROBLEM"))
+    for line in forecast.summary(failures):
+        text.tell(line)
+    if fatal := [each for each in failures if not (allow_behind and each.stays)]:
+        raise typer.TyperException(f"{len(fatal)} of {counted(len(results), 'run')} did not replay")

@@ -136,7 +136,7 @@ def group(name: str, help: str, **settings: Any) -> typer.Typer:
     def before_the_command(
         context: typer.Context, app: AppOption = None, store: StoreOption = None, broker: BrokerOption = None
     ) -> None:
-        context.obj = _nearest(context, app, store, broker)
+        context.obj = nearest(context, app, store, broker)
         if context.invoked_subcommand is None:
             typer.echo(context.get_help())
             raise typer.Exit(2)
@@ -146,7 +146,8 @@ def group(name: str, help: str, **settings: Any) -> typer.Typer:
     )
 
 
-def _nearest(context: typer.Context, app: str | None, store: str | None, broker: str | None) -> Target:
+def nearest(context: typer.Context, app: str | None, store: str | None, broker: str | None) -> Target:
+    """The three options, each from the last place on the command line that gives it."""
     before: Target = context.obj or Target(None, None, None)
     return Target(app or before.app, store or before.store, broker or before.broker)
 
@@ -162,7 +163,7 @@ def targeted(function: Callable[Concatenate[Target, ...], None]) -> Callable[...
         broker: BrokerOption = None,
         **own: object,
     ) -> None:
-        function(_nearest(context, app, store, broker), **own)
+        function(nearest(context, app, store, broker), **own)
 
     _, *own = inspect.signature(function).parameters.values()
     *shared, _ = inspect.signature(command).parameters.values()

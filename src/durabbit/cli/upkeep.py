@@ -12,6 +12,7 @@ from durabbit.cli.target import Target, connected, targeted
 from durabbit.cli.text import counted
 from durabbit.client.client import Client
 from durabbit.client.fleet import WorkerInfo
+from durabbit.operations.builds import NO_NAME
 from durabbit.ports.inspection import InspectableStore, StoreReport
 from durabbit.ports.store import Store
 
@@ -26,7 +27,8 @@ async def workers(client: Client, as_json: JsonFlag = False) -> None:
     if as_json:
         output.json_array(found)
     elif found:
-        output.table(map(_row, found), ("HOST", "PID", "VERSION", "STARTED", "SEEN", "BUSY", "QUEUES"))
+        header = "HOST", "PID", "VERSION", "STARTED", "SEEN", "BUSY", "BUILD", "QUEUES"
+        output.table(map(_row, found), header)
     else:
         text.tell("no worker is alive")
 
@@ -34,7 +36,8 @@ async def workers(client: Client, as_json: JsonFlag = False) -> None:
 def _row(worker: WorkerInfo) -> tuple[str, ...]:
     times = output.local_time(worker.started_at), output.local_time(worker.seen_at)
     busy = f"{worker.busy}/{worker.slots}"
-    return worker.host, str(worker.pid), worker.version, *times, busy, ", ".join(worker.queues)
+    build, queues = worker.build or NO_NAME, ", ".join(worker.queues)
+    return worker.host, str(worker.pid), worker.version, *times, busy, build, queues
 
 
 @commands.command()

@@ -3,13 +3,15 @@
 Here and in the handles, a name such as `_connection_` is shared inside durabbit and is not public.
 """
 
+import asyncio
 import os
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from typing import Any, ParamSpec, TypeVar, Unpack, overload
 
 from msgspec import structs
 
-from durabbit.client import description, fleet, schedules
+from durabbit.client import builds, description, fleet, schedules
+from durabbit.client.builds import BuildInfo, NeedingRun
 from durabbit.client.description import RunInfo
 from durabbit.client.feature_workflows import FeatureWorkflow, Handle
 from durabbit.client.run import Run
@@ -26,10 +28,12 @@ from durabbit.errors import ConfigurationError, NotFound, suggest
 from durabbit.history import events as ev
 from durabbit.history.payloads import Codec
 from durabbit.operations import control, starts
+from durabbit.operations.builds import NO_NAME, Survey, resolve, roll_back
+from durabbit.operations.retirement import Retirement
 from durabbit.operations.taken_ids import KnownWorkflow
 from durabbit.operations.transactions import Transactions
 from durabbit.telemetry import spans
-from durabbit.values import Status, choice, identifier, quoted
+from durabbit.values import Duration, Status, choice, identifier, quoted, seconds
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -139,6 +143,42 @@ class Client:
     async def workers(self) -> list[fleet.WorkerInfo]:
         """The app's live workers. One that was killed is listed until its lease ends."""
         return await fleet.workers(self._connection_)
+
+    async def builds(self) -> list[BuildInfo]:
+        """The builds that have workers or that open runs need, newest first."""
+        return await builds.listed(await Survey.read(self._connection_))
+
+    async def runs_needing(self, build: str | None) -> AsyncIterator[NeedingRun]:
+        """The open runs that need a build, oldest first. None stands for the runs from before builds."""
+        survey = await Survey.read(self._connection_)
+        name = await resolve(survey, NO_NAME if build is None else build)
+        async for run in builds.runs_needing(survey, name):
+            yield run
+
+    async def wait_until_unneeded(
+        self,
+        build: str | None = None,
+        *,
+        newest: str | None = None,
+        dropped_queues: Iterable[str] = (),
+        timeout: Duration | None = None,
+    ) -> None:
+        """Wait until the workers of `build` can stop, or without it, those of every build but `newest`.
+
+        No run may need them, and newer builds must serve their queues, except for `dropped_queues`. It waits
+        through an outage of the store. After `timeout` it raises a `TimeoutError` that says what is left.
+        """
+        wish, left = Retirement.of(build, newest, dropped_queues), ["the store has not answered"]
+        try:
+            async with asyncio.timeout(None if timeout is None else seconds(timeout, "timeout")):
+                async for obstacles in builds.obstacles_until_none(self._connection_, wish):
+                    left = obstacles
+        except TimeoutError:
+            raise TimeoutError(f"the time is up, and {'; '.join(left)}") from None
+
+    async def rollback(self, build: str) -> str:
+        """Make a build the newest, and return its full name. Raises `NotFound` if it has no worker."""
+        return await roll_back(self._connection_, build)
 
     async def list(
         self,

@@ -57,13 +57,15 @@ class RunInfo:
     not_before: datetime | None = None
     """When its delay or backoff ends, or its tick comes, if that is still ahead. Given by `describe`."""
     build: str | None = None
-    """The build that took its latest step. Given by `describe`."""
+    """The build that took its latest step."""
     reset_from: str | None = None
     """The run id of the run that this one is a reset of."""
     superseded_by: str | None = None
     """The run id of the run that a reset has made of this one."""
     unreceived: dict[str, int] = field(default_factory=dict)
     """How many signals of each name it has closed without receiving. Given by `describe`."""
+    pinned: bool = False
+    """Whether it stays on its build."""
 
 
 def summary(run: StoredRun) -> RunInfo:
@@ -88,6 +90,8 @@ def summary(run: StoredRun) -> RunInfo:
         cancel_requested=run.cancel is not None,
         reason=getattr(outcome, "reason", None) or getattr(cancel, "reason", None),
         error=error,
+        build=run.build,
+        pinned=run.pinned,
         reset_from=run.reset_from,
         superseded_by=run.superseded_by,
     )
@@ -96,7 +100,8 @@ def summary(run: StoredRun) -> RunInfo:
 async def describe(connection: Connection, run: StoredRun) -> RunInfo:
     """The run's summary, with what its tasks and the end of its history add."""
     tail = await _from_last_input(connection, run)
-    info = replace(summary(run), build=tail[0].build if tail and isinstance(tail[0], ev.Input) else None)
+    recorded = tail[0].build if tail and isinstance(tail[0], ev.Input) else None
+    info = replace(summary(run), build=run.build or recorded)  # A reset's row has none at first.
     if run.outcome is not None:
         return await _with_leftovers(connection, run, info, tail)
     tasks = await connection.store.tasks(run.run_id)

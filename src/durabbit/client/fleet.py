@@ -24,6 +24,8 @@ class WorkerInfo:
     queues: list[str]
     workflows: list[str]
     activities: list[str]
+    build: str | None = None
+    """None for a worker from before builds."""
 
 
 async def workers(connection: Connection) -> list[WorkerInfo]:
@@ -45,4 +47,5 @@ def _described(stored: task_specs.Registration) -> WorkerInfo:
         queues=sorted({route.queue for route in served}),
         workflows=sorted({route.name for route in served if route.kind == routes.RUNS}),
         activities=sorted({route.name for route in served if route.kind != routes.RUNS}),
+        build=stored.build or None,
     )

@@ -268,5 +268,9 @@ class SyncClient(_Starter):
 
     workflow = blocking(Client.workflow)
     workers = blocking(Client.workers)
+    builds = blocking(Client.builds)
+    runs_needing = _iterating(Client.runs_needing)
+    wait_until_unneeded = blocking(Client.wait_until_unneeded)
+    rollback = blocking(Client.rollback)
     schedules = _iterating(Client.schedules)
     list = _iterating(Client.list)

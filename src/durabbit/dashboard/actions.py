@@ -23,6 +23,7 @@ DONE = {
     "resume_schedule": "The schedule was resumed.",
     "trigger_schedule": "The schedule was triggered.",
     "trigger_held": "The schedule was triggered, and its overlap policy skipped or delayed the firing.",
+    "rollback": "The build is now the newest.",
 }
 """What a page says after each change. Only the key travels in a URL, so a link can put no words there."""
 
@@ -63,6 +64,13 @@ async def on_schedule(client: Client, id: str, action: str, form: Mapping[str, s
         case _:
             raise ConfigurationError(f"a schedule has no action {action!r}")
     return f"{action}_schedule"
+
+
+async def on_build(client: Client, name: str, action: str) -> None:
+    """Make the change to a build that a form asks for."""
+    if action != "rollback":
+        raise ConfigurationError(f"a build has no action {action!r}")
+    await client.rollback(name)
 
 
 def _key(form: Mapping[str, str]) -> str | None:

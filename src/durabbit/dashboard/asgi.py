@@ -20,7 +20,7 @@ from durabbit.errors import ConfigurationError, Error
 
 
 class Dashboard:
-    """An ASGI app that shows an app's runs, schedules and workers, and lets visitors control them.
+    """An ASGI app that shows an app's runs, schedules, workers and builds, and lets visitors control them.
 
     `app` is an `App`, an app's name or an open client. Unless it is a client, the dashboard connects at its
     first request, to `store` and `broker` if they are given. Every link is relative, so it can be mounted
@@ -58,6 +58,7 @@ class Dashboard:
                 Route("/event", pages.event),
                 Route("/schedules", pages.schedules, methods=["GET", "POST"]),
                 Route("/workers", pages.workers),
+                Route("/builds", pages.builds, methods=["GET", "POST"]),
                 Mount("/static", StaticFiles(packages=[(__package__, "static")])),
             ],
             middleware=[Middleware(Guard, policy)],

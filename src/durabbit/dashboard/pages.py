@@ -8,7 +8,7 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, PlainTextResponse, RedirectResponse, Response
 
 from durabbit import errors
-from durabbit.client import schedules
+from durabbit.client import builds, schedules
 from durabbit.connection.connection import Connection
 from durabbit.dashboard import actions, excerpts, fleet, guard, run_list, run_view
 from durabbit.dashboard.connection import LazyClient
@@ -16,6 +16,7 @@ from durabbit.dashboard.fleet import Fleet
 from durabbit.dashboard.rendering import link, templates
 from durabbit.history import events as ev
 from durabbit.operations import reads
+from durabbit.operations.builds import NO_NAME, Survey, resolve
 from durabbit.ports.store import StoredRun
 from durabbit.values import identifier
 
@@ -91,6 +92,25 @@ class Pages:
         return self._page(
             request, "workers", workers=await client.workers(), loads=loads, now=client._connection_.now()
         )
+
+    async def builds(self, request: Request) -> Response:
+        client, query = await self._lazy.client(), request.query_params
+        if request.method == "POST":
+            await guard.read_form(request, _SMALL_FORM)
+            await actions.on_build(client, query.get("to", ""), query.get("act", ""))
+            return RedirectResponse(link("builds", done="rollback"), 303)
+        survey, after = await Survey.read(client._connection_), query.get("after", "")
+        chosen, runs, later = None, list[builds.NeedingRun](), None
+        if typed := query.get("build"):
+            name = await resolve(survey, typed)
+            chosen = name or NO_NAME
+            async for run in builds.runs_needing(survey, name, after and identifier(after, "after")):
+                if len(runs) == run_list.PAGE:
+                    later = runs[-1].run_id
+                    break
+                runs.append(run)
+        found, now = await builds.listed(survey), client._connection_.now()
+        return self._page(request, "builds", builds=found, chosen=chosen, runs=runs, later=later, now=now)
 
     def error(self, request: Request, error: Exception) -> Response:
         if isinstance(error, HTTPException):

@@ -8,6 +8,7 @@ from markupsafe import Markup
 
 from durabbit.connection.routes import Route
 from durabbit.dashboard import excerpts, formats, run_list, timeline
+from durabbit.operations.builds import NO_NAME
 from durabbit.values import Status
 
 
@@ -53,6 +54,7 @@ templates.globals.update(
     link=link,
     label_filter=run_list.label_filter,
     STATUSES=list(Status),
+    NO_NAME=NO_NAME,
     PAGE=excerpts.PAGE,
     RECENT=excerpts.RECENT,
 )

@@ -52,6 +52,13 @@ def default_build(catalog: Catalog) -> str:
     )[:_DIGITS]
 
 
+def homes_of(catalog: Catalog) -> set[Path]:
+    """The user's own files that hold the app's definitions."""
+    code = [each for workflow in catalog.workflows.values() for each in _code_of(workflow)]
+    trail = _Trail([*code, *catalog.activities.values(), *catalog.lifespans])
+    return {path for path, _ in trail.places if _readings[trail.reading].is_own(path)}
+
+
 def _code_of(workflow: Definition[Any]) -> list[object]:
     """A machine's code is the types and functions that were declared on it."""
     if (parts := getattr(workflow, "_declared_parts_", None)) is None:

@@ -92,7 +92,10 @@ class Sources:
         return frozenset()
 
     def _digest(self, homes: frozenset[Path], imports: frozenset[Import]) -> str:
-        """Of these files, their packages, and all of the user's own that they and `imports` lead to."""
+        return digest_of(*sorted(map(self.name, self.files(homes, imports))))
+
+    def files(self, homes: frozenset[Path], imports: frozenset[Import]) -> set[Path]:
+        """These files, their packages, and all of the user's own that they and `imports` lead to."""
         tops = {self._top(path) for path in homes}
         distributed = {each for top in tops for each in self._installed_with(top)}
         found: set[Path] = set()
@@ -115,7 +118,7 @@ class Sources:
                 folder, root = path.parent, self._top(path).parent
                 for each in self._read(path).imports:
                     follow(self._imported(each, folder, root))
-        return digest_of(*sorted(map(self.name, found)))
+        return found
 
     def _imported(self, wanted: Import, folder: Path, root: Path) -> tuple[Path, ...]:
         """The files that an import may load, for a file in `folder` whose package lies in `root`."""

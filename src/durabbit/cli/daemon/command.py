@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from durabbit.cli.arguments import duration_option
-from durabbit.cli.daemon import serving, supervisor
+from durabbit.cli.daemon import reloading, serving, supervisor
 from durabbit.cli.daemon.health import LOOPBACK
 from durabbit.cli.daemon.orders import Orders
 from durabbit.cli.logs import LogFormat, LogLevel
@@ -70,6 +70,9 @@ def worker(
         int | None, typer.Option(min=0, max=65535, metavar="PORT", help="Serve /livez and /readyz on it.")
     ] = None,
     health_host: Annotated[str, typer.Option(metavar="ADDRESS", help="Where to serve them.")] = LOOPBACK,
+    reload: Annotated[
+        bool, typer.Option("--reload", help="Restart when the app's source changes. For development.")
+    ] = False,
 ) -> None:
     """Run workflows and activities until SIGTERM or SIGINT."""
     orders = Orders(
@@ -88,7 +91,10 @@ def worker(
         log_level=log_level,
         log_format=log_format,
         health=None if health_port is None else (health_host.strip(), health_port),
+        reload=reload,
     )
+    if reload:
+        raise typer.Exit(reloading.reload(orders, processes))
     if processes == 1:
         serving.serve(orders)
     else:

@@ -26,6 +26,7 @@ class Orders(Struct, frozen=True, kw_only=True):
     log_level: LogLevel | None
     log_format: LogFormat | None
     health: tuple[str, int] | None
+    reload: bool = False
 
     @property
     def longest_stop(self) -> float:

@@ -17,7 +17,7 @@ from typing import cast
 
 from durabbit.app import App
 from durabbit.cli import restart, seeding
-from durabbit.cli.daemon import health, prelude
+from durabbit.cli.daemon import health, prelude, reloading
 from durabbit.cli.daemon.health import Question, Reply
 from durabbit.cli.daemon.orders import Orders
 from durabbit.cli.logs import LogLevel, log_to_stderr
@@ -147,6 +147,8 @@ def _serve_app(app: App, orders: Orders, endpoints: health.Endpoints, lifeline: 
         process_memory=orders.process_memory,
     )
     running = app._worker_(settings, orders.target.store, orders.target.broker)
+    if orders.reload and lifeline:
+        running = reloading.as_newest(running, lifeline)
     log_to_stderr(orders.log_level, orders.log_format, default=LogLevel.INFO, show_pid=lifeline is not None)
     loops = importlib.import_module("uvloop") if importlib.util.find_spec("uvloop") else asyncio
     with exporting.exporting(app.name):

@@ -1,0 +1,90 @@
+"""Says what keeps old builds from being stopped."""
+
+from collections.abc import AsyncIterator, Iterable
+from dataclasses import dataclass
+from typing import Self
+
+from durabbit.connection import routes
+from durabbit.connection.connection import Connection
+from durabbit.connection.routes import Route
+from durabbit.errors import ConfigurationError
+from durabbit.operations import builds
+from durabbit.operations.builds import Survey, quoted
+from durabbit.values import MAX_SECONDS, broker_name
+
+POLL_SECONDS = 1.0
+
+
+@dataclass
+class Retirement:
+    """The wish to stop one build, or else all but the `newest`."""
+
+    build: str | None
+    """As it was typed, until the first look has found what that means."""
+    newest: str | None
+    """The build that is being deployed. It may have no worker yet."""
+    dropped_queues: frozenset[str]
+
+    @classmethod
+    def of(cls, build: object, newest: object, dropped_queues: Iterable[str]) -> Self:
+        if build is None and newest is None:
+            raise ConfigurationError(
+                "name the build that is to stop, or the newest one. Without either, "
+                "a deploy that has not begun would look like one that is over."
+            )
+        queues = [dropped_queues] if isinstance(dropped_queues, str) else dropped_queues
+        return cls(
+            None if build is None else builds.checked(build),
+            None if newest is None else broker_name(newest, "a build's name"),
+            frozenset(broker_name(each, "a queue's name") for each in queues),
+        )
+
+    async def obstacles(self, connection: Connection) -> list[str]:
+        """What is left, in sentences that hold none of the users' values. With none, the builds can stop."""
+        survey = await Survey.read(connection)
+        if self.build:
+            self.build = await builds.resolve(survey, self.build)
+        live = survey.fleet.builds
+        newest = self.newest and builds.meant(self.newest, live)
+        if self.newest and not newest:
+            return [f"build {self.newest!r} has no worker yet"]
+        if not live:
+            return [f"app {connection.app!r} has no worker"]
+        old = [name for name in survey.known if name != newest] if self.build is None else [self.build]
+        if newest:
+            order = [*survey.known]
+            if ahead := [name for name in order[: order.index(newest)] if name in old and name in live]:
+                return [
+                    f"build {quoted(ahead[0])} is newer than {newest!r}, "
+                    f"until you run `durabbit builds rollback {newest}`"
+                ]
+        return [each for name in old async for each in self._obstacles_of(survey, name)]
+
+    async def _obstacles_of(self, survey: Survey, build: str) -> AsyncIterator[str]:
+        subject, store = f"build {quoted(build)}", survey.connection.store
+        if runs := sum(each.count for each in survey.counts_needing(build)):
+            yield f"{subject} is needed by {runs} run{'s' * (runs > 1)}"
+        served = _routes_of(survey, [build])
+        order = [*survey.known]
+        taken_over = _routes_of(survey, order[: order.index(build)]) if served else set()
+        queues = {each.queue for each in served} - {each.queue for each in taken_over} - self.dropped_queues
+        for queue in sorted(queues):
+            yield f"{subject} serves queue {queue!r}, and no newer build does"
+        # New code may drop a workflow or an activity, but not while work waits for it.
+        if dropped := {each for each in served - taken_over if each.queue not in queues}:
+            tasks = await store.count_tasks(survey.connection.app)
+            busy = {Route.parse(each.route).announced for each in tasks} & dropped
+            begun, horizon = (
+                {each.route for each in survey.counts},
+                survey.connection.clock.now() + MAX_SECONDS,
+            )
+            for route in (each for each in dropped if each.kind == routes.RUNS and not runs):
+                if str(route) in begun or await store.due_runs([str(route)], horizon, 1):
+                    busy.add(route)
+            for route in sorted(busy):
+                yield f"{subject} has work for {route.noun} {route.name!r}, which no newer build knows"
+
+
+def _routes_of(survey: Survey, names: list[str]) -> set[Route]:
+    workers = (worker for worker in survey.fleet.workers.values() if worker.build in names)
+    return set(map(Route.parse, {route for worker in workers for route in worker.routes}))
