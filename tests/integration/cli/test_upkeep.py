@@ -59,7 +59,7 @@ async def test_workers_lists_those_that_are_alive(cli, idle):
     async with shop.app.worker(queues=["default", "spare"], concurrency=7):
         [_, row] = (await cli("workers")).succeeded().splitlines()
         [worker] = (await cli("workers", "--json")).json()
-    assert row.endswith("0/7   default, spare")
+    assert row.endswith(f"0/7   {worker['build']}  default, spare")
     assert worker["pid"] == os.getpid() and "tally" in worker["workflows"] and "read" in worker["activities"]
     assert (await cli("workers", "--json")).json() == []
 
