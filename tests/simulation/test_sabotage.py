@@ -1,6 +1,7 @@
 """The checker can fail: each test breaks one of the engine's safeguards, and a rule must notice."""
 
 import asyncio
+import math
 from datetime import timedelta
 
 import pytest
@@ -119,7 +120,7 @@ def test_a_worker_that_forgives_a_first_loss(wrap):
 
 def test_a_store_that_appends_at_any_position(wrap):
     def append_at_the_end(commit, tables, step):
-        run = tables._load(step.run_id, 0).run
+        run = tables._load(step.run_id, 0, math.inf).run
         return commit(
             tables,
             structs.replace(
@@ -330,7 +331,7 @@ def test_a_caller_that_must_announce_its_own_write(monkeypatch, tills_alone):
 
 def test_a_late_pause_that_the_store_takes(wrap, only_stories):
     def whatever_came_since(set_paused, tables, run_id, paused, event, steered):
-        return set_paused(tables, run_id, paused, event, tables._load(run_id, 0).run.control_requests)
+        return set_paused(tables, run_id, paused, event, tables._load(run_id, 0, math.inf).run.control_requests)
 
     only_stories(lambda story: "'pause')" in repr(story) and "Gate" in repr(story))
     wrap(Tables, "set_paused", whatever_came_since)
