@@ -1,6 +1,6 @@
 """Turns the events of one step into the rows that they imply. It does no I/O, and knows no worker."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import cast
@@ -12,7 +12,6 @@ from durabbit.connection.messages import Answer
 from durabbit.connection.routes import Route
 from durabbit.connection.task_specs import CloseTask, Job, TaskSpec
 from durabbit.definitions.retries import Policy
-from durabbit.diagnostics import antipatterns
 from durabbit.errors import RunClosed
 from durabbit.history import events as ev
 from durabbit.history import limits
@@ -71,9 +70,11 @@ class StepCommit:
         self.arrivals = arrivals
         self.now = now
         self.had_burst = execution.bursts.worst is not None
-        self.was_large = antipatterns.is_large(execution.length, execution.size)
+        self.size_before = execution.size
         self.events: list[ev.Event] = []
         self.tasks: list[StepTask] = []
+        self.unissued: Sequence[tuple[int, tuple[int, ev.Call]]] = ()
+        """The calls that `issue_more` has yet to do, each with how many are ahead of it, and its number."""
         self.answers: Sequence[tuple[str, Answer]] = ()
         """The answers to updates, each with the address of its sender."""
         self.successor: ev.RunStarted | None = None
@@ -83,13 +84,11 @@ class StepCommit:
         self._generation = generation
         self._after_grace = 0.0
         self._backlogs: tuple[str, ...] = ()
-        self._unissued: list[tuple[int, tuple[int, ev.Call]]] = []
-        """The calls that have no task yet, last first, each with how many are ahead of it, and its number."""
 
     def fill(self, progress: StepProgress, policy: Policy, after_grace: float) -> None:
         """Fill in the step from what the code did. Work that a message announces is due at `after_grace`.
 
-        Of a great many calls, only the first get their tasks, and `issue_more` does the rest.
+        A great many calls are left `unissued`, so that the caller can pause between their tasks.
         """
         execution, step, self._after_grace = self.execution, self.step, after_grace
         self.events = events = progress.events
@@ -172,22 +171,22 @@ class StepCommit:
                 # The copied history has calls under way, whose tasks went with the old run.
                 children = instance.other_runs.started_children()
                 calls |= instance.calls.open | {each.number: each for each in children}
-        if calls:
-            self._unissued = [*enumerate(calls.items(), len(instance.calls.open) - len(calls))][::-1]
-            self.issue_more()
+        in_order = enumerate(calls.items(), len(instance.calls.open) - len(calls))
+        if len(calls) > TASKS_AT_ONCE:
+            self.unissued = [*in_order]
+        else:
+            self._issue_calls(in_order)
         if told:
             step.cancel_tasks = [task_specs.task_id(step.run_id, each) for each in told if each not in calls]
 
-    @property
-    def is_filled(self) -> bool:
-        """Whether each call has its task."""
-        return not self._unissued
-
     def issue_more(self) -> None:
         """Make the next `TASKS_AT_ONCE` tasks."""
+        self._issue_calls(self.unissued[:TASKS_AT_ONCE])
+        self.unissued = self.unissued[TASKS_AT_ONCE:]
+
+    def _issue_calls(self, calls: Iterable[tuple[int, tuple[int, ev.Call]]]) -> None:
         activities = self.execution.instance.activities
-        for _ in range(min(TASKS_AT_ONCE, len(self._unissued))):
-            ahead, (number, call) = self._unissued.pop()
+        for ahead, (number, call) in calls:
             self._issue(number, cast(Job, call), ahead, cancelled=activities.was_told(number))
 
     def _issue(self, number: int | str, job: Job, ahead: int = 0, *, cancelled: bool = False) -> None:

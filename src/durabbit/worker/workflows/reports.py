@@ -35,13 +35,17 @@ def _new_findings(commit: StepCommit) -> list[Finding]:
     if isinstance(execution.ending, ev.RunContinued) and commit.successor:
         if (cron := commit.successor.cron) and cron.continued == 1:
             found.append(findings.continue_as_new_in_cron(cron))
-    elif antipatterns.is_large(execution.length, execution.size) and not commit.was_large:
+    elif antipatterns.is_large(execution.length, execution.size) and not _was_large(commit):
         found.append(findings.large_history(execution.length, execution.size))
     owed = mail.owed if (mail := execution.instance.mail) else {}
     may_have_left = commit.step.outcome and (owed or not commit.step.skipped_inbox)
     if may_have_left and (left := leftovers.unreceived(commit.events, owed)):
         found.append(findings.unreceived_signals(left))
     return found
+
+
+def _was_large(commit: StepCommit) -> bool:
+    return antipatterns.is_large(commit.execution.length - len(commit.events), commit.size_before)
 
 
 def _log(commit: StepCommit, found: list[Finding]) -> None:

@@ -264,7 +264,7 @@ class Stepper:
         """Send a brief step to the store. `conclude` must follow."""
         commit = begun.commit
         self._fill(commit, begun.last[0], after_grace)
-        while not commit.is_filled:  # Those that a reset takes over.
+        while commit.unissued:  # Those that a reset takes over.
             commit.issue_more()
         self._place(commit, commit.tasks)
         return self._commit(commit.step)
@@ -276,7 +276,7 @@ class Stepper:
         try:
             self._fill(commit, progress or begun.last[0], self._connection.after_grace())
             placed = 0
-            while not commit.is_filled:
+            while commit.unissued:
                 self._place(commit, commit.tasks[placed:])
                 placed = len(commit.tasks)
                 await self.watchdog.give_way()

@@ -119,7 +119,8 @@ class WorkflowWorker:
         elif run := self._line_up(run_id, new.route, is_new=True):
             run.adopted, run.opening_bytes, self._starts[run] = True, size, started
             if size > _LIGHT_START_BYTES:
-                self._count(run, size)
+                self._cached_bytes += size
+                run.counted = size
 
     def _has_room_for(self, route: str, size: int) -> bool:
         return self._cached_bytes + size <= MAX_CACHED_BYTES and not self._lines.is_crowded(route)
@@ -357,7 +358,9 @@ class WorkflowWorker:
         self._lines.leave(run)
         if run.adopted:
             run.adopted, run.woken = False, run.woken or not recorded
-        self._count(run, run.size)
+        size = run.size
+        self._cached_bytes += size - run.counted
+        run.counted = size
         if run.results:
             self._make_ready(run)
         elif run.woken or run.queries:
@@ -390,10 +393,6 @@ class WorkflowWorker:
 
     # The cache
 
-    def _count(self, run: CachedRun, size: int) -> None:
-        self._cached_bytes += size - run.counted
-        run.counted = size
-
     def _evict(self, latest: CachedRun) -> None:
         """Unload the oldest idle runs, and the one just released if busy runs fill the cache without it."""
         idle = self._idle
@@ -408,4 +407,5 @@ class WorkflowWorker:
     def _drop(self, run: CachedRun) -> None:
         self._idle.pop(run.run_id, None)
         self._stepper.unload(run)
-        self._count(run, 0)
+        self._cached_bytes -= run.counted
+        run.counted = 0
