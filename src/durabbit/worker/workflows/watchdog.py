@@ -82,21 +82,20 @@ def _leave(lane: asyncio.Lock | None) -> asyncio.Lock | None:
 class _Stretch:
     """One run's code from a wait to the next. It may be run in many slices."""
 
-    __slots__ = ("forbidden_sites", "instance", "is_flagged", "position", "seconds", "sites", "watched")
+    forbidden_sites: Collection[Site] = ()
+    """Where it is stopped early."""
+    position = -1
+    """That of the input in which its last slice ended."""
+    seconds = 0.0
+    """For how long it has run, by the clock."""
+    watched = -1.0
+    """The same by the watchdog's ticks, from the first that has seen it."""
+    sites: tuple[Site, ...] = ()
+    """Where those have seen it."""
+    is_flagged = False
 
     def __init__(self, instance: Instance) -> None:
         self.instance = instance
-        self.forbidden_sites: Collection[Site] = ()
-        """Where it is stopped early."""
-        self.position = -1
-        """That of the input in which its last slice ended."""
-        self.seconds = 0.0
-        """For how long it has run, by the clock."""
-        self.watched = -1.0
-        """The same by the watchdog's ticks, from the first that has seen it."""
-        self.sites: tuple[Site, ...] = ()
-        """Where those have seen it."""
-        self.is_flagged = False
 
 
 class Watchdog:

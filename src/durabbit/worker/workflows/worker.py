@@ -195,7 +195,11 @@ class WorkflowWorker:
                     self._take_result(result)
             news.clear()
             self._ready.extend(self._lines.admit())
-            self._serve(self._ready)
+            fed = self._serve(self._ready)
+            if self._ready:  # One pause must not split the commit: its runs would stay apart from then on.
+                await asyncio.sleep(0)
+                fed += self._serve(self._ready)
+            self._submit(fed)
             if self._ready:
                 news.set()
                 await asyncio.sleep(0)
@@ -272,12 +276,12 @@ class WorkflowWorker:
                 self._lines.park(run)
                 run.leave_seats()
 
-    def _serve(self, ready: deque[CachedRun], *, loaded: bool = False) -> None:
+    def _serve(self, ready: deque[CachedRun], *, loaded: bool = False) -> list[tuple[CachedRun, Begun]]:
         """Move runs on from being ready, until workflow code has had its slice of this turn of the loop.
 
-        `loaded` says that a task has just dealt with their other news.
+        Returns those that are to be committed. `loaded` says that a task has dealt with their other news.
         """
-        stepper, now, after_grace = self._stepper, self._connection.now(), self._connection.after_grace()
+        stepper, now = self._stepper, self._connection.now()
         fed: list[tuple[CachedRun, Begun]] = []
         # Each phase is done for all runs in a row, which is kinder to the processor's caches.
         for _ in range(len(ready)):
@@ -301,6 +305,10 @@ class WorkflowWorker:
                     self._in_task(run, partial(self._finish, begun))
             except Exception as error:
                 self._fail(run, error)
+        return fed
+
+    def _submit(self, fed: list[tuple[CachedRun, Begun]]) -> None:
+        stepper, after_grace = self._stepper, self._connection.after_grace()
         for run, begun in fed:
             try:
                 stepper.submit(begun, after_grace).add_done_callback(
@@ -330,7 +338,7 @@ class WorkflowWorker:
             return
         alone = deque([run])
         while alone:  # Now, so that a stream of wakes cannot keep its results waiting.
-            self._serve(alone, loaded=True)
+            self._submit(self._serve(alone, loaded=True))
             if alone:
                 await asyncio.sleep(0)
 
