@@ -87,18 +87,18 @@ def _is_users(frame: FrameType) -> bool:
     return package != "durabbit" and package not in sys.stdlib_module_names and not is_generated
 
 
-def _task_frames(frame: FrameType | None) -> Iterator[FrameType]:
+def _task_frames(frame: FrameType | None, below: FrameType | None = None) -> Iterator[FrameType]:
     """The user's frames in the running task, from this one outwards."""
-    while frame and frame.f_code.co_qualname != "WorkflowLoop.run_until_idle":
+    while frame and frame is not below and frame.f_code.co_qualname != "WorkflowLoop.run_until_idle":
         if _is_users(frame):
             yield frame
         frame = frame.f_back
 
 
-def innermost_site(frame: FrameType) -> Site | None:
-    """The innermost line of the user's code. It is a library's only if no other is there."""
+def innermost_site(frame: FrameType, below: FrameType | None = None) -> Site | None:
+    """The innermost line of the user's code, within `below`. It is a library's only if no other is there."""
     in_library = None
-    for each in _task_frames(frame):
+    for each in _task_frames(frame, below):
         if "-packages/" not in each.f_code.co_filename:
             return site_of(each)
         in_library = in_library or site_of(each)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import logging
 import os
 import runpy
@@ -16,7 +17,8 @@ import types
 import pytest
 
 import durabbit
-from tests.support.runs import guarded
+from durabbit.worker.workflows.watchdog import Watchdog
+from tests.support.runs import Run, guarded
 
 
 @pytest.mark.parametrize(
@@ -144,3 +146,18 @@ async def test_a_step_that_does_not_yield_stalls_and_frees_the_worker(flow):
         await guarded(flow, step_timeout=0.2)
     await asyncio.sleep(0)
     assert asyncio.current_task() is task
+
+
+async def test_the_line_that_has_started_the_worker_is_never_taken_for_workflow_code():
+    watchdog, sites = Watchdog(600), []
+
+    def work():
+        yield sites.append(watchdog._site_in_slice())
+
+    async def flow():
+        pass
+
+    instance = Run(flow).execution.instance
+    watchdog.run_slice(instance, work(), [])
+    watchdog.run_slice(instance, map(sites.append, itertools.starmap(watchdog._site_in_slice, [()])), [])
+    assert sites[0].file == __file__ and sites[1] is None and watchdog._site_in_slice() is None

@@ -5,6 +5,7 @@ import contextlib
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable, Collection, Iterator
 from functools import cache, wraps
 from typing import TypeVar
@@ -27,6 +28,7 @@ T = TypeVar("T")
 
 _SLICE_SECONDS = 0.02
 _LONG_INPUT_SECONDS = 0.1
+_LONGEST_COUNTED_SLICE = 0.1
 _LONGEST_SOLO = 1.0
 _TICKS = 10
 _FINE_TICK = 0.025
@@ -87,7 +89,7 @@ class _Stretch:
     position = -1
     """That of the input in which its last slice ended."""
     seconds = 0.0
-    """For how long it has run, by the clock."""
+    """For how long it has run, by the clock, less what may have been a freeze of the process."""
     watched = -1.0
     """The same by the watchdog's ticks, from the first that has seen it."""
     sites: tuple[Site, ...] = ()
@@ -260,7 +262,8 @@ class Watchdog:
             return
         if stretch.position != instance.journal.position:  # It has waited since the last pause.
             stretch.position, stretch.seconds, stretch.watched = instance.journal.position, 0.0, -1.0
-        stretch.seconds += seconds
+        stretch.seconds += min(seconds, _LONGEST_COUNTED_SLICE)
+        stretch.watched = max(stretch.watched, stretch.seconds)  # Ticks tend to fall into the pauses.
         self._paused[instance] = stretch
 
     # In the watchdog's thread
@@ -272,6 +275,14 @@ class Watchdog:
                 self._tick(stretch, tick)
             is_alert = self.loopers.known or (stretch and stretch.is_flagged)
             tick = min(coarse, _FINE_TICK) if is_alert else coarse
+
+    def _site_in_slice(self) -> Site | None:
+        """The line of workflow code that is running. What has called the worker is no such code."""
+        innermost = cpython.frame_in_thread(self._guarded_thread)
+        for frame, _ in traceback.walk_stack(innermost):
+            if frame.f_code in (Watchdog.run_slice.__code__, Watchdog.unload.__code__):
+                return frames.innermost_site(innermost, frame)
+        return None
 
     def _tick(self, stretch: _Stretch, tick: float) -> None:
         if stretch.is_flagged:
@@ -285,7 +296,7 @@ class Watchdog:
         stretch.watched += tick
         loop = stretch.instance.loop
         is_overdue = stretch.watched > self._timeout - tick / 2
-        site = frames.innermost_site(cpython.frame_in_thread(self._guarded_thread))
+        site = self._site_in_slice()
         if site is None and (is_overdue or len(loop.live_tasks) < _MOST_TASKS_SAMPLED):
             site = loop.busy_site
         if self._running is not stretch:
