@@ -105,7 +105,7 @@ def test_a_sweeper_that_overlooks_work(wrap, unswept):
     [
         ("reclaim", [], Weather(lost_answer=0.2)),
         ("committed_tasks", {}, Weather(lost_answer=0.2)),
-        ("_watch_for", None, Weather(late_commit=0.3)),
+        ("_watch_for", None, Weather(late_commit=1.0, lost_message=0.3)),
     ],
 )
 def test_a_worker_that_does_not_look_for_what_a_lost_answer_gave_it(wrap, forgotten, nothing, weather):

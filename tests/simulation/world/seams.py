@@ -41,14 +41,18 @@ _KNOBS = [
     (commit, "TASKS_AT_ONCE", [1]),
     (loading, "PAGE_EVENTS", [1, 3]),
     (affinity, "MAX_FORWARDED_BYTES", [0]),
-    (slots, "MOST_BYTES", [1, 1000]),
-    (slotless, "RUN_TASKS", [1, 2]),
-    (slotless, "MOST_BYTES", [500]),
-    (turns, "LIGHT_TASKS", [1]),
     (sweeper, "_PAGE", [1, 2]),
     (watchdog, "_SLICE_SECONDS", [-1.0]),
 ]
 """Sizes that a small simulation would never reach, and values at which it does."""
+_LITTLE_IN_HAND = [
+    (slots, "MOST_BYTES", 500),
+    (slots, "ROUTE_BYTES", 1),
+    (slotless, "RUN_TASKS", 2),
+    (slotless, "MOST_BYTES", 500),
+    (turns, "LIGHT_TASKS", 1),
+]
+"""These go together, in one seed of eight, since a seed that is cramped escapes the rules on promptness."""
 
 
 @contextlib.contextmanager
@@ -109,7 +113,7 @@ def installed(world):
         (pass_tokens, "_linked", _PerProcess(timeline)),
         (watchdog.Watchdog, "__enter__", lambda self: None),  # Its thread goes by real time.
         (log, "handlers", [_Listener(world)]),
-        (slots, "ROUTE_BYTES", 1),  # It counts only where a knob has made the bytes scarce.
+        *(_LITTLE_IN_HAND if world.seed % 8 == 7 else ()),
         (log, "propagate", False),
         (log, "isEnabledFor", lambda level: level >= (logging.INFO if world.tracing else logging.ERROR)),
         (steps, "_SHARED_SECONDS", world.random.choice([0, steps._SHARED_SECONDS])),
@@ -130,8 +134,7 @@ def installed(world):
 
 def is_cramped():
     """Whether a knob makes work wait in line, and so come late with no fault."""
-    counts = batcher.MAX_ITEMS, admission.MAX_BUSY, sweeper._PAGE, slotless.RUN_TASKS
-    return min(counts) <= 2 or min(slots.MOST_BYTES, slotless.MOST_BYTES) <= 1000
+    return min(batcher.MAX_ITEMS, admission.MAX_BUSY, sweeper._PAGE, slotless.RUN_TASKS) <= 2
 
 
 @cache
