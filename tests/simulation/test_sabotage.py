@@ -324,14 +324,16 @@ def test_a_reset_that_forgets_the_keys(wrap, only_stories):
 
 
 def test_a_caller_that_must_announce_its_own_write(monkeypatch, tills_alone):
-    for write in ("start", "post", "shield"):  # As in a transaction, where the caller's own task writes.
+    for write in ("_batched", "shield"):  # As in a transaction, where the caller's own task writes.
         monkeypatch.setattr(Connection, write, getattr(_Enlisted, write))
     assert is_caught("nothing_waits_for_the_sweeper", FAIR)
 
 
 def test_a_late_pause_that_the_store_takes(wrap, only_stories):
     def whatever_came_since(set_paused, tables, run_id, paused, event, steered):
-        return set_paused(tables, run_id, paused, event, tables._load(run_id, 0, math.inf).run.control_requests)
+        return set_paused(
+            tables, run_id, paused, event, tables._load(run_id, 0, math.inf).run.control_requests
+        )
 
     only_stories(lambda story: "'pause')" in repr(story) and "Gate" in repr(story))
     wrap(Tables, "set_paused", whatever_came_since)
