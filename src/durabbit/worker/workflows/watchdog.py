@@ -238,6 +238,7 @@ class Watchdog:
             for item in work:
                 last[:] = [item]
                 if self._monotonic() > deadline:
+                    self._running = None
                     self._pause(stretch, self._monotonic() - began)
                     return False
         except Halted:
@@ -264,6 +265,8 @@ class Watchdog:
             stretch.position, stretch.seconds, stretch.watched = instance.journal.position, 0.0, -1.0
         stretch.seconds += min(seconds, _LONGEST_COUNTED_SLICE)
         stretch.watched = max(stretch.watched, stretch.seconds)  # Ticks tend to fall into the pauses.
+        if stretch.seconds > _FINE_TICK and not stretch.is_flagged and self._judge(stretch, None):
+            raise NondeterminismError(instance.loop.halted)
         self._paused[instance] = stretch
 
     # In the watchdog's thread
@@ -294,13 +297,16 @@ class Watchdog:
             stretch.watched = 0.0
             return
         stretch.watched += tick
-        loop = stretch.instance.loop
-        is_overdue = stretch.watched > self._timeout - tick / 2
         site = self._site_in_slice()
+        if self._running is stretch:
+            self._judge(stretch, site)
+
+    def _judge(self, stretch: _Stretch, site: Site | None) -> bool:
+        """Flag the code if it has run for too long, and say whether it has. A pause calls this too."""
+        loop = stretch.instance.loop
+        is_overdue = stretch.watched > self._timeout * (1 - 0.5 / _TICKS)
         if site is None and (is_overdue or len(loop.live_tasks) < _MOST_TASKS_SAMPLED):
             site = loop.busy_site
-        if self._running is not stretch:
-            return
         if site and site not in stretch.sites:
             stretch.sites += (site,)
         if is_overdue:
@@ -316,6 +322,7 @@ class Watchdog:
                 "again. Move slow or blocking work into an activity."
             )
         else:
-            return
+            return False
         loop.note_halt(reason)
         stretch.is_flagged = True
+        return True
