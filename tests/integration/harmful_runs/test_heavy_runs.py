@@ -166,6 +166,30 @@ async def test_a_run_that_drains_a_heavy_inbox_and_returns_leaves_no_signal_behi
             assert await run.result() == 12
 
 
+async def test_no_activity_starts_in_a_run_whose_cancel_lies_behind_a_heavy_inbox(app):
+    began = []
+
+    @app.activity(local=True)
+    async def work() -> None:
+        began.append(None)
+
+    @app.workflow
+    async def works_on_each() -> None:
+        while await data.receive():
+            await work()
+
+    async with app.worker() as client:
+        await reaches(run := await client.start(works_on_each), "run_entered")
+    async with app.connect() as client:
+        run = client.get(run.id)
+        for _ in range(8):
+            await run.signal(data, CHUNK)
+        await run.cancel()
+        async with app.worker():
+            await becomes(run, "cancelled")
+    assert not began
+
+
 async def test_a_run_that_holds_too_many_bytes_of_signals_takes_no_more(app, monkeypatch):
     monkeypatch.setattr(limits, "MAX_UNRECEIVED_BYTES", 60_000)
     async with app.worker() as client:

@@ -24,7 +24,7 @@ from durabbit.runtime import hashing
 from durabbit.telemetry.logs import log
 from durabbit.worker import sweeper
 from durabbit.worker.activities import slotless, slots, turns
-from durabbit.worker.workflows import admission, affinity, commit, loading, steps, watchdog, worker
+from durabbit.worker.workflows import admission, affinity, commit, steps, watchdog, worker
 from durabbit.worker.workflows.steps import Stepper
 from tests.simulation import workflows
 from tests.simulation.world import broker, loops, store
@@ -39,7 +39,6 @@ _KNOBS = [
     (admission, "MAX_BUSY", [1, 2]),
     (worker, "MAX_CACHED_BYTES", [0, 2000]),
     (commit, "TASKS_AT_ONCE", [1]),
-    (loading, "PAGE_EVENTS", [1, 3]),
     (affinity, "MAX_FORWARDED_BYTES", [0]),
     (sweeper, "_PAGE", [1, 2]),
     (watchdog, "_SLICE_SECONDS", [-1.0]),

@@ -216,11 +216,17 @@ class StepCommit:
             if job.number - started.numbered <= _FIRST_CALLS:
                 task.place = (started.not_before or started.at).timestamp()
             limited = job.limited
-            new.starts_here, new.needs_slot = job.local and not limited, True
+            # A cancel may lie in the part of the inbox that this step leaves. Only a claim would see it.
+            new.starts_here = job.local and not limited and self._has_fed_any_cancel
+            new.needs_slot = True
             new.beyond_broker = limited or ahead >= FAIR_SHARE
         elif isinstance(job, ev.ChildScheduled):
             # Children that will be abandoned are not among the relatives.
             new.starts_here = max(len(self.execution.relatives.children), ahead + 1) <= FEW_CHILDREN
+
+    @property
+    def _has_fed_any_cancel(self) -> bool:
+        return not self.step.saw_cancel or self.execution.instance.cancel is not None
 
     def put_in_backlog(self, new: StepTask) -> None:
         """Have workers pull a task. They go by place, so a run's many tasks let another run's few pass."""
