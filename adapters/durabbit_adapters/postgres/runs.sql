@@ -123,38 +123,39 @@ WITH asked AS (
     SELECT * FROM unnest($1::text[], $2::bytea[], $3::float8[], $4::text[], $5::bool[], $6::bytea[], $7::bool[])
         WITH ORDINALITY AS asked(run_id, body, due, key, bounded, reply, needs_receiver, n)
 ), open AS (
-    SELECT run_id, posted < room AS has_capacity, sealed FROM durabbit.runs
+    SELECT run_id, posted, posted < room AS has_capacity, sealed FROM durabbit.runs
     WHERE run_id = ANY($1) AND outcome IS NULL ORDER BY run_id FOR NO KEY UPDATE
 ), judged AS MATERIALIZED (
-    SELECT asked.*, CASE
+    SELECT asked.*, open.posted, CASE
         WHEN open.run_id IS NULL OR (needs_receiver AND sealed = 'Infinity') THEN 'closed'
         WHEN bounded AND sealed > {clock} AND sealed < 'Infinity' THEN 'sealed'
         WHEN bounded AND NOT has_capacity THEN 'full'
     END AS refusal
     FROM asked LEFT JOIN open USING (run_id)
-), post AS (
-    SELECT * FROM judged WHERE refusal IS NULL
 ), keyed AS (
-    INSERT INTO durabbit.keys (run_id, key, reply) SELECT run_id, key, reply FROM post WHERE key IS NOT NULL
-    ON CONFLICT DO NOTHING RETURNING run_id
+    INSERT INTO durabbit.keys (run_id, key, reply)
+    SELECT run_id, key, reply FROM judged WHERE refusal IS NULL AND key IS NOT NULL
+    ON CONFLICT DO NOTHING RETURNING run_id, key
+), entry AS (
+    SELECT n, run_id, body, due, bounded, posted + row_number() OVER (PARTITION BY run_id ORDER BY n) AS position
+    FROM judged WHERE refusal IS NULL AND (key IS NULL OR (run_id, key) IN (TABLE keyed))
+), stored AS (
+    INSERT INTO durabbit.inbox SELECT run_id, position, body FROM entry
 ), moved AS (
     UPDATE durabbit.runs r SET (posted, last_bounded, last_unbounded, due) = (
-        SELECT r.posted + 1,
-            CASE WHEN bounded THEN r.posted + 1 ELSE r.last_bounded END,
-            CASE WHEN bounded THEN r.last_unbounded ELSE r.posted + 1 END,
-            {due_by_post}
-        FROM post WHERE post.run_id = r.run_id LIMIT 1
+        SELECT post.last, coalesce(post.bounded, r.last_bounded), coalesce(post.unbounded, r.last_unbounded), {due_by_post}
+        FROM (
+            SELECT max(position) AS last, min(due) AS due,
+                max(position) FILTER (WHERE bounded) AS bounded, max(position) FILTER (WHERE NOT bounded) AS unbounded
+            FROM entry WHERE entry.run_id = r.run_id
+        ) post
     )
-    WHERE r.run_id = ANY(ARRAY(SELECT run_id FROM post WHERE key IS NULL UNION ALL TABLE keyed))
-    RETURNING r.run_id, r.posted, (SELECT body FROM post WHERE post.run_id = r.run_id LIMIT 1)
-), stored AS (
-    INSERT INTO durabbit.inbox SELECT * FROM moved
+    WHERE r.run_id = ANY(ARRAY(SELECT run_id FROM entry))
 )
-SELECT run_id, CASE WHEN run_id IN (SELECT run_id FROM moved) THEN 'posted' ELSE coalesce(refusal, 'duplicate') END
-FROM judged;
+SELECT CASE WHEN n IN (SELECT n FROM entry) THEN 'posted' ELSE coalesce(refusal, 'duplicate') END FROM judged ORDER BY n;
 
 -- name: known_keys
-SELECT run_id FROM unnest($1::text[], $2::text[]) AS asked(run_id, key)
+SELECT run_id, key FROM unnest($1::text[], $2::text[]) AS asked(run_id, key)
 WHERE (SELECT true FROM durabbit.keys k WHERE k.run_id = asked.run_id AND k.key = asked.key);
 
 -- name: reply

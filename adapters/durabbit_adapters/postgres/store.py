@@ -144,13 +144,16 @@ class PostgresStore:
     async def post(self, posts: Sequence[Post]) -> list[str]:
         rows = [*map(astuple, posts)]
         with _too_large_if(len(posts) > 1):
-            answers = dict(await self._fetch("post", *columns(7, rows)))
+            answers = [row[0] for row in await self._fetch("post", *columns(7, rows))]
+        keys = [(post.run_id, post.key) for post in posts]
+        refused = [
+            key
+            for key, answer in zip(keys, answers, strict=True)
+            if key[1] is not None and answer in _REFUSED
+        ]
         # A second statement sees the key of any post that the first had to wait for.
-        if refused := [
-            (p.run_id, p.key) for p in posts if p.key is not None and answers[p.run_id] in _REFUSED
-        ]:
-            answers |= {row[0]: "duplicate" for row in await self._fetch("known_keys", *columns(2, refused))}
-        return [answers[post.run_id] for post in posts]
+        known = {*map(tuple, await self._fetch("known_keys", *columns(2, refused)))} if refused else ()
+        return ["duplicate" if key in known else answer for key, answer in zip(keys, answers, strict=True)]
 
     async def reply(self, run_id: str, key: str) -> bytes | None:
         return next((row[0] for row in await self._fetch("reply", run_id, key)), None)

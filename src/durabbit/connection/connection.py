@@ -73,9 +73,11 @@ class Connection:
             self._post_all,
             self.writes,
             size=lambda posting: len(posting[0].body),
-            **self._by_run(lambda posting: posting[0].run_id),
+            key=lambda posting: _sequence_of(posting[0]),
+            run=lambda posting: posting[0].run_id,
+            locks=self.locks,
         )
-        by_run = self._by_run(attrgetter("run_id"))
+        by_run = {"key": attrgetter("run_id"), "run": attrgetter("run_id"), "locks": self.locks}
         self._cancels = self._batched(self._cancel_all, self.writes, **by_run)
         self._terminations = self._batched(self._terminate_all, self.writes, **by_run)
 
@@ -83,9 +85,6 @@ class Connection:
         self, perform: Callable[[list[T]], Awaitable[Sequence[R]]], background: Background, **options: Any
     ) -> Callable[[T], Awaitable[R]]:
         return Batcher(background, perform, **options)
-
-    def _by_run(self, run_id_of: Callable[[Any], str]) -> dict[str, Any]:
-        return {"key": run_id_of, "run": run_id_of, "locks": self.locks}
 
     @staticmethod
     def to(
@@ -232,6 +231,11 @@ class Connection:
     async def served_routes(self) -> set[str]:
         """The routes that the app's live workers serve."""
         return task_specs.routes_of(await self.store.workers(self.app))
+
+
+def _sequence_of(post: Post) -> tuple[str, str | None]:
+    """A run's messages keep their order. The ends of its children have none, and share a statement."""
+    return post.run_id, None if post.bounded else post.key
 
 
 async def _read_clock(store: Store, clock: Clock) -> None:

@@ -454,6 +454,7 @@ class Store(Protocol):
 
         A key that is known makes a duplicate, even if the run is closed, sealed or full.
         The run becomes due by `due` unless it is held or stalled.
+        Besides one post of any kind, a run may have many that are not bounded, each with a key of its own.
         """
 
     async def reply(self, run_id: str, key: str) -> bytes | None:

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from durabbit.ports.store import CancelRequest, ClaimRequest, Lease, Requeue, Settlement, Store
+from durabbit.ports.store import CancelRequest, ClaimRequest, Lease, Post, Requeue, Settlement, Store
 from durabbit.testing.contracts.rows import (
     APP,
     ELSEWHERE,
@@ -16,6 +16,7 @@ from durabbit.testing.contracts.rows import (
     WORK,
     advance,
     claim,
+    due_of,
     inbox,
     is_now,
     loaded,
@@ -30,6 +31,7 @@ from durabbit.testing.contracts.rows import (
     tasks_of,
     terminate,
     termination,
+    try_step,
 )
 
 
@@ -164,6 +166,17 @@ class BoundCases:
         for id in "ab":
             assert await inbox(store, id) == [id.encode(), b"terminated"]
             assert (await tasks_of(store, id)).keys() == {f"{id}1", f"{id}-close"}
+
+    async def test_one_call_takes_much_news_for_one_run(self, store: Store) -> None:
+        await start(store, "r")
+        await post(store, "r", b"first", key="b", bounded=False)
+        posts = [Post("r", key.encode(), PAST, key, bounded=key == "c") for key in "abcd"]
+        answers = await store.post([*posts, Post("absent", b"", PAST, "a", bounded=False)])
+        assert answers == ["posted", "duplicate", "posted", "posted", "closed"]
+        assert (await inbox(store, "r"), await due_of(store, "r")) == ([b"first", b"a", b"c", b"d"], PAST)
+        assert await try_step(store, "r", takes=2, final=True) is None
+        assert await try_step(store, "r", takes=3, status="completed", outcome=b"done") is None
+        await advance(store, "r", takes=3, final=True)
 
     async def test_runs_that_no_transaction_holds_are_not_locked(self, store: Store) -> None:
         await start(store, "r")
