@@ -1,6 +1,7 @@
 """The checker can fail: each test breaks one of the engine's safeguards, and a rule must notice."""
 
 import asyncio
+import math
 from datetime import timedelta
 
 import pytest
@@ -104,7 +105,7 @@ def test_a_sweeper_that_overlooks_work(wrap, unswept):
     [
         ("reclaim", [], Weather(lost_answer=0.2)),
         ("committed_tasks", {}, Weather(lost_answer=0.2)),
-        ("_watch_for", None, Weather(late_commit=0.3)),
+        ("_watch_for", None, Weather(late_commit=1.0, lost_message=0.3)),
     ],
 )
 def test_a_worker_that_does_not_look_for_what_a_lost_answer_gave_it(wrap, forgotten, nothing, weather):
@@ -119,7 +120,7 @@ def test_a_worker_that_forgives_a_first_loss(wrap):
 
 def test_a_store_that_appends_at_any_position(wrap):
     def append_at_the_end(commit, tables, step):
-        run = tables._load(step.run_id, 0).run
+        run = tables._load(step.run_id, 0, math.inf).run
         return commit(
             tables,
             structs.replace(
@@ -323,14 +324,16 @@ def test_a_reset_that_forgets_the_keys(wrap, only_stories):
 
 
 def test_a_caller_that_must_announce_its_own_write(monkeypatch, tills_alone):
-    for write in ("start", "post", "shield"):  # As in a transaction, where the caller's own task writes.
+    for write in ("_batched", "shield"):  # As in a transaction, where the caller's own task writes.
         monkeypatch.setattr(Connection, write, getattr(_Enlisted, write))
     assert is_caught("nothing_waits_for_the_sweeper", FAIR)
 
 
 def test_a_late_pause_that_the_store_takes(wrap, only_stories):
     def whatever_came_since(set_paused, tables, run_id, paused, event, steered):
-        return set_paused(tables, run_id, paused, event, tables._load(run_id, 0).run.control_requests)
+        return set_paused(
+            tables, run_id, paused, event, tables._load(run_id, 0, math.inf).run.control_requests
+        )
 
     only_stories(lambda story: "'pause')" in repr(story) and "Gate" in repr(story))
     wrap(Tables, "set_paused", whatever_came_since)

@@ -5,6 +5,7 @@ import contextlib
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable, Collection, Iterator
 from functools import cache, wraps
 from typing import TypeVar
@@ -27,6 +28,7 @@ T = TypeVar("T")
 
 _SLICE_SECONDS = 0.02
 _LONG_INPUT_SECONDS = 0.1
+_LONGEST_COUNTED_SLICE = 0.1
 _LONGEST_SOLO = 1.0
 _TICKS = 10
 _FINE_TICK = 0.025
@@ -82,21 +84,20 @@ def _leave(lane: asyncio.Lock | None) -> asyncio.Lock | None:
 class _Stretch:
     """One run's code from a wait to the next. It may be run in many slices."""
 
-    __slots__ = ("forbidden_sites", "instance", "is_flagged", "position", "seconds", "sites", "watched")
+    forbidden_sites: Collection[Site] = ()
+    """Where it is stopped early."""
+    position = -1
+    """That of the input in which its last slice ended."""
+    seconds = 0.0
+    """For how long it has run, by the clock, less what may have been a freeze of the process."""
+    watched = -1.0
+    """The same by the watchdog's ticks, from the first that has seen it."""
+    sites: tuple[Site, ...] = ()
+    """Where those have seen it."""
+    is_flagged = False
 
     def __init__(self, instance: Instance) -> None:
         self.instance = instance
-        self.forbidden_sites: Collection[Site] = ()
-        """Where it is stopped early."""
-        self.position = -1
-        """That of the input in which its last slice ended."""
-        self.seconds = 0.0
-        """For how long it has run, by the clock."""
-        self.watched = -1.0
-        """The same by the watchdog's ticks, from the first that has seen it."""
-        self.sites: tuple[Site, ...] = ()
-        """Where those have seen it."""
-        self.is_flagged = False
 
 
 class Watchdog:
@@ -237,6 +238,7 @@ class Watchdog:
             for item in work:
                 last[:] = [item]
                 if self._monotonic() > deadline:
+                    self._running = None
                     self._pause(stretch, self._monotonic() - began)
                     return False
         except Halted:
@@ -261,7 +263,10 @@ class Watchdog:
             return
         if stretch.position != instance.journal.position:  # It has waited since the last pause.
             stretch.position, stretch.seconds, stretch.watched = instance.journal.position, 0.0, -1.0
-        stretch.seconds += seconds
+        stretch.seconds += min(seconds, _LONGEST_COUNTED_SLICE)
+        stretch.watched = max(stretch.watched, stretch.seconds)  # Ticks tend to fall into the pauses.
+        if stretch.seconds > _FINE_TICK and not stretch.is_flagged and self._judge(stretch, None):
+            raise NondeterminismError(instance.loop.halted)
         self._paused[instance] = stretch
 
     # In the watchdog's thread
@@ -274,6 +279,14 @@ class Watchdog:
             is_alert = self.loopers.known or (stretch and stretch.is_flagged)
             tick = min(coarse, _FINE_TICK) if is_alert else coarse
 
+    def _site_in_slice(self) -> Site | None:
+        """The line of workflow code that is running. What has called the worker is no such code."""
+        innermost = cpython.frame_in_thread(self._guarded_thread)
+        for frame, _ in traceback.walk_stack(innermost):
+            if frame.f_code in (Watchdog.run_slice.__code__, Watchdog.unload.__code__):
+                return frames.innermost_site(innermost, frame)
+        return None
+
     def _tick(self, stretch: _Stretch, tick: float) -> None:
         if stretch.is_flagged:
             if self._running is stretch:
@@ -284,13 +297,16 @@ class Watchdog:
             stretch.watched = 0.0
             return
         stretch.watched += tick
+        site = self._site_in_slice()
+        if self._running is stretch:
+            self._judge(stretch, site)
+
+    def _judge(self, stretch: _Stretch, site: Site | None) -> bool:
+        """Flag the code if it has run for too long, and say whether it has. A pause calls this too."""
         loop = stretch.instance.loop
-        is_overdue = stretch.watched > self._timeout - tick / 2
-        site = frames.innermost_site(cpython.frame_in_thread(self._guarded_thread))
+        is_overdue = stretch.watched > self._timeout * (1 - 0.5 / _TICKS)
         if site is None and (is_overdue or len(loop.live_tasks) < _MOST_TASKS_SAMPLED):
             site = loop.busy_site
-        if self._running is not stretch:
-            return
         if site and site not in stretch.sites:
             stretch.sites += (site,)
         if is_overdue:
@@ -306,6 +322,7 @@ class Watchdog:
                 "again. Move slow or blocking work into an activity."
             )
         else:
-            return
+            return False
         loop.note_halt(reason)
         stretch.is_flagged = True
+        return True

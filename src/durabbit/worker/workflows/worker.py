@@ -119,7 +119,8 @@ class WorkflowWorker:
         elif run := self._line_up(run_id, new.route, is_new=True):
             run.adopted, run.opening_bytes, self._starts[run] = True, size, started
             if size > _LIGHT_START_BYTES:
-                self._count(run, size)
+                self._cached_bytes += size
+                run.counted = size
 
     def _has_room_for(self, route: str, size: int) -> bool:
         return self._cached_bytes + size <= MAX_CACHED_BYTES and not self._lines.is_crowded(route)
@@ -194,7 +195,11 @@ class WorkflowWorker:
                     self._take_result(result)
             news.clear()
             self._ready.extend(self._lines.admit())
-            self._serve(self._ready)
+            fed = self._serve(self._ready)
+            if self._ready:  # One pause must not split the commit: its runs would stay apart from then on.
+                await asyncio.sleep(0)
+                fed += self._serve(self._ready)
+            self._submit(fed)
             if self._ready:
                 news.set()
                 await asyncio.sleep(0)
@@ -271,12 +276,12 @@ class WorkflowWorker:
                 self._lines.park(run)
                 run.leave_seats()
 
-    def _serve(self, ready: deque[CachedRun], *, loaded: bool = False) -> None:
+    def _serve(self, ready: deque[CachedRun], *, loaded: bool = False) -> list[tuple[CachedRun, Begun]]:
         """Move runs on from being ready, until workflow code has had its slice of this turn of the loop.
 
-        `loaded` says that a task has just dealt with their other news.
+        Returns those that are to be committed. `loaded` says that a task has dealt with their other news.
         """
-        stepper, now, after_grace = self._stepper, self._connection.now(), self._connection.after_grace()
+        stepper, now = self._stepper, self._connection.now()
         fed: list[tuple[CachedRun, Begun]] = []
         # Each phase is done for all runs in a row, which is kinder to the processor's caches.
         for _ in range(len(ready)):
@@ -300,6 +305,10 @@ class WorkflowWorker:
                     self._in_task(run, partial(self._finish, begun))
             except Exception as error:
                 self._fail(run, error)
+        return fed
+
+    def _submit(self, fed: list[tuple[CachedRun, Begun]]) -> None:
+        stepper, after_grace = self._stepper, self._connection.after_grace()
         for run, begun in fed:
             try:
                 stepper.submit(begun, after_grace).add_done_callback(
@@ -329,7 +338,7 @@ class WorkflowWorker:
             return
         alone = deque([run])
         while alone:  # Now, so that a stream of wakes cannot keep its results waiting.
-            self._serve(alone, loaded=True)
+            self._submit(self._serve(alone, loaded=True))
             if alone:
                 await asyncio.sleep(0)
 
@@ -357,7 +366,9 @@ class WorkflowWorker:
         self._lines.leave(run)
         if run.adopted:
             run.adopted, run.woken = False, run.woken or not recorded
-        self._count(run, run.size)
+        size = run.size
+        self._cached_bytes += size - run.counted
+        run.counted = size
         if run.results:
             self._make_ready(run)
         elif run.woken or run.queries:
@@ -390,10 +401,6 @@ class WorkflowWorker:
 
     # The cache
 
-    def _count(self, run: CachedRun, size: int) -> None:
-        self._cached_bytes += size - run.counted
-        run.counted = size
-
     def _evict(self, latest: CachedRun) -> None:
         """Unload the oldest idle runs, and the one just released if busy runs fill the cache without it."""
         idle = self._idle
@@ -408,4 +415,5 @@ class WorkflowWorker:
     def _drop(self, run: CachedRun) -> None:
         self._idle.pop(run.run_id, None)
         self._stepper.unload(run)
-        self._count(run, 0)
+        self._cached_bytes -= run.counted
+        run.counted = 0
