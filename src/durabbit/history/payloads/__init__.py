@@ -9,6 +9,7 @@ with none of its classes' code.
 from durabbit.history.payloads.codec import ByName, Codec, Stored
 from durabbit.history.payloads.coding import UNLIMITED, Coding, Converters
 from durabbit.history.payloads.envelope import has_notes, lift, plain, restore
+from durabbit.history.payloads.losses import Loss
 from durabbit.history.payloads.plain_json import MAX_NESTING, syntax_problem
 from durabbit.history.payloads.sameness import same, same_request
 from durabbit.history.payloads.shapes.untyped import RichJson
@@ -21,6 +22,7 @@ __all__ = [
     "Codec",
     "Coding",
     "Converters",
+    "Loss",
     "RichJson",
     "Signature",
     "Stored",

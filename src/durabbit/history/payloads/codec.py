@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Raw
 
 from durabbit.errors import ConfigurationError, Error, InvalidPayload, PayloadTooLarge
-from durabbit.history.payloads import envelope, libraries
+from durabbit.history.payloads import envelope, libraries, losses
 from durabbit.history.payloads.coding import UNLIMITED, Coding
 from durabbit.history.payloads.notes import (
     SCALARS,
@@ -248,6 +248,13 @@ class Codec(Generic[T]):
             raise
         except (ValueError, msgspec.MsgspecError, zlib.error) as error:
             raise self._invalid(Misfit(str(error))) from None
+
+    def dropped_field(self, raw: Raw, coding: Coding) -> str | None:
+        """The path of the first field of a payload that `decode` passes over. It raises what that does."""
+        value = self.decode(raw, coding)
+        if self._scalar or self._untyped:
+            return None
+        return losses.dropped_field(self._plan_for(coding).shape, envelope.form_in(bytes(raw)), value)
 
     def _rebuild(self, plan: _Plan, plain: Raw, notes: Raw) -> Any:
         note = envelope.read_notes(notes)

@@ -198,6 +198,16 @@ class Model(Record):
         keys = [*getattr(alias, "choices", [alias]), field.name]
         return next((key for key in keys if isinstance(key, str) and key in plain), None)
 
+    def unread(self, plain: Any, marks: Note, value: Any) -> list[str]:
+        read, unset = {*(value.model_extra or ()), *self.cls.model_computed_fields}, marks.get("unset", ())
+        for field in self.fields:
+            alias = self.cls.model_fields[field.name].validation_alias
+            read.update(getattr(each, "path", [each])[0] for each in getattr(alias, "choices", [alias]))
+            # Validation passes over a field's own name if it has an alias.
+            was_given = field.name in value.model_fields_set
+            read.update(key for key in (field.key, field.name) if was_given or key in unset)
+        return [key for key in plain if key not in read]
+
     def assemble(self, state: dict[str, Any], plain: Any, marks: Note, reader: Reader) -> Any:
         instance, extra = object.__new__(self.cls), None
         given = set(self.names)
@@ -280,6 +290,9 @@ class RootModel(Model):
 
     def by_key(self, plain: Any) -> dict[str, Form]:
         return {"root": plain}
+
+    def unread(self, plain: Any, marks: Note, value: Any) -> list[str]:
+        return []
 
     def assemble(self, state: dict[str, Any], plain: Any, marks: Note, reader: Reader) -> Any:
         instance = object.__new__(self.cls)

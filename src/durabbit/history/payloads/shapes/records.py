@@ -95,6 +95,10 @@ class Record(Shape):
             raise self.expected(plain)
         return plain
 
+    def unread(self, plain: Any, marks: Note, value: Any) -> list[str]:
+        """The keys of the plain JSON that have gone into nothing, when this value was made from it."""
+        return [key for key in self.by_key(plain) if key not in self.keys]
+
     def plain_json(self, value: Any, form: Form) -> Any:
         """What `validate` would be given for this value."""
         return plain_of(form)

@@ -252,6 +252,12 @@ class Struct(Record):
         forms: dict[str, Form] = plain
         return forms
 
+    def unread(self, plain: Any, marks: Note, value: Any) -> list[str]:
+        config = self._config
+        if config.array_like:
+            return [str(index) for index in range(len(self.fields) + (config.tag is not None), len(plain))]
+        return [key for key in super().unread(plain, marks, value) if key != config.tag_field]
+
     def assemble(self, state: dict[str, Any], plain: Any, marks: Note, reader: Reader) -> Any:
         if not self.has_code and self.names.issuperset(state):
             return self.cls(**state)

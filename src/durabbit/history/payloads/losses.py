@@ -1,0 +1,102 @@
+"""Finds what a value has lost of its payload: the fields that the code which decoded it does not have."""
+
+import contextlib
+from collections import deque
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from durabbit.history.payloads.notes import SCALARS, Form, Note, attached, packed
+from durabbit.history.payloads.shapes.containers import TypedEntries
+from durabbit.history.payloads.shapes.converted import Converted
+from durabbit.history.payloads.shapes.models import Model
+from durabbit.history.payloads.shapes.records import Record
+from durabbit.history.payloads.shapes.shape import Problem, Reader, Shape, Writer
+
+
+class Loss(NamedTuple):
+    """How some code falls short of a stored call."""
+
+    text: str
+    """It names parameters and fields, and quotes no value."""
+    is_refusal: bool
+    """Whether the call does not decode at all. Otherwise it would lose a field without a word."""
+
+
+def dropped_field(shape: Shape, form: Form, value: object) -> str | None:
+    """The path of the first part of a form that is missing from the value which was decoded from it."""
+    return next(_Walk(shape).dropped(form, value, "$"), None)
+
+
+class _Walk:
+    """Goes through a form and its value together. The value's classes say which member of a union it is."""
+
+    def __init__(self, shape: Shape) -> None:
+        self._shapes = shape.shapes
+        self._typed_dicts = [each.keys for each in shape.reach() if isinstance(each, TypedEntries)]
+
+    def dropped(self, form: Form, value: Any, path: str) -> Iterator[str]:
+        if type(value) in SCALARS:
+            return
+        plain, marks = packed(form)
+        shape = self._shapes.of_class(type(value))
+        if isinstance(shape, Record):
+            yield from self._of_record(shape, plain, marks, value, path)
+        elif isinstance(shape, Converted):
+            with contextlib.suppress(Problem):
+                yield from self.dropped(plain, shape.dump_untyped(value, Writer()), path)
+        elif type(plain) is dict and isinstance(value, Mapping):
+            yield from self._of_mapping(plain, marks, value, path)
+        elif type(plain) is list and isinstance(value, set | frozenset):
+            yield from self._of_unordered(plain, value, f"{path}[...]")
+        elif type(plain) is list and isinstance(value, list | tuple | deque):
+            for index, (item, decoded) in enumerate(zip(plain, value, strict=False)):
+                yield from self.dropped(item, decoded, f"{path}[{index}]")
+
+    def _of_record(self, shape: Record, plain: Any, marks: Note, value: Any, path: str) -> Iterator[str]:
+        try:
+            forms = shape.by_key(plain)
+        except Problem:  # Its own code has made it from something else.
+            return
+        state = shape.state_of(value)
+        yield from (f"{path}.{key}" for key in shape.unread(plain, marks, value))
+        for field in shape.fields:
+            if field.key in forms:
+                yield from self.dropped(forms[field.key], state.get(field.name), f"{path}.{field.key}")
+        for name, hidden in marks.get("hidden", {}).items():
+            if name in state:
+                yield from self.dropped(attached(*hidden), state[name], f"{path}.{name}")
+            else:
+                yield f"{path}.{name}"
+        if isinstance(shape, Model):
+            for key, extra in (value.model_extra or {}).items():
+                yield from self.dropped(forms.get(key), extra, f"{path}[...]")
+
+    def _of_mapping(self, plain: Any, marks: Note, value: Mapping[Any, Any], path: str) -> Iterator[str]:
+        """A key is named only if it is the field of a `TypedDict`, since any other is the user's data."""
+        if len(value) < len(plain):
+            declared = value.keys() - set(marks.get("extra", ()))
+            is_typed = any(keys >= declared for keys in self._typed_dicts)
+            missing = next(key for key in plain if key not in value)
+            yield f"{path}.{missing}" if is_typed else f"{path}[...]"
+        elif value.keys() >= plain.keys():
+            for key, item in plain.items():
+                yield from self.dropped(item, value[key], f"{path}[...]")
+        else:  # Its keys are not text.
+            for item, decoded in zip(plain.values(), value.values(), strict=False):
+                yield from self.dropped(item, decoded, f"{path}[...]")
+        keys = (attached(*each) for each in marks.get("keys", {}).values())
+        yield from self._of_unordered(keys, value.keys(), f"{path}[...]")
+
+    def _of_unordered(self, forms: Iterable[Form], items: Collection[object], path: str) -> Iterator[str]:
+        """Nothing says which item came of which form, so each is read again as every class among them."""
+        samples = {type(item): item for item in items if type(item) not in SCALARS}
+        for form in forms if samples else ():
+            found = [next(self.dropped(form, each, path), None) for each in self._readings(form, samples)]
+            if found and all(found):
+                yield from filter(None, found)
+
+    def _readings(self, form: Form, samples: Mapping[type, object]) -> Iterator[object]:
+        for cls, sample in samples.items():
+            with contextlib.suppress(Problem):
+                shape = self._shapes.of_class(cls)
+                yield shape.load(form, Reader(validates=False)) if isinstance(shape, Record) else sample
