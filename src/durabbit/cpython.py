@@ -21,6 +21,7 @@ from asyncio.tasks import _enter_task, _leave_task
 from collections import Counter, deque
 from collections.abc import AsyncGenerator, Callable, Coroutine
 from contextlib import suppress
+from contextvars import Context
 from functools import cache, lru_cache
 from types import BuiltinFunctionType, CodeType, FrameType, TracebackType
 from typing import Any
@@ -96,6 +97,14 @@ def has_unretrieved_exception(future: asyncio.Future[Any]) -> bool:
 def coroutine_of(task: asyncio.Task[Any]) -> Coroutine[Any, Any, Any] | None:
     """The task's coroutine, or None if its constructor has raised."""
     return getattr(task, "_coro", None)
+
+
+def context_of(task: asyncio.Task[Any]) -> Context:
+    """The context in which a task runs. Before Python 3.12, only the collector is shown a C task's."""
+    if sys.version_info >= (3, 12):
+        return task.get_context()
+    parts = [getattr(task, "_context", None), *gc.get_referents(task)]
+    return next((each for each in parts if type(each) is Context), Context())
 
 
 def is_of_another_loop(awaited: object, loop: object) -> bool:

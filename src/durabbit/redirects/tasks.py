@@ -1,13 +1,14 @@
-"""Keeps each task and each wait within its own run, however the code has made it."""
+"""Keeps each task and each wait within its own run or attempt, however the code has made it."""
 
 import asyncio
 import gc
 import weakref
-from functools import lru_cache
+from functools import cache, lru_cache
 from types import FunctionType
 from typing import Any
 
 from durabbit import cpython
+from durabbit.definitions.direct_calls import DirectCall, current_attempt
 from durabbit.redirects import callers, ordered_sets
 from durabbit.redirects.callers import Caller, in_workflows
 from durabbit.redirects.in_place import Function, replace_builtins, replace_function
@@ -24,12 +25,22 @@ def install() -> None:
         cpython.set_constructor(kind, _task_constructor(kind.__mro__[1].__new__))
     replace_function(asyncio.run_coroutine_threadsafe, _kept_from_other_loops)
     replace_function(asyncio.set_event_loop, in_workflows(_set_event_loop))
-    if isinstance(asyncio.all_tasks, FunctionType):
-        replace_function(asyncio.all_tasks, in_workflows(_all_tasks))
-    else:  # From Python 3.14.
-        replace_builtins({(cpython.asyncio_in_c(), "all_tasks"): in_workflows(_all_tasks)})
+    narrow_all_tasks()
     _watch_locks()
     gc.callbacks.append(_Collections())
+
+
+@cache
+def narrow_all_tasks() -> None:
+    """Have `asyncio.all_tasks` give a run, or an attempt, only its own tasks."""
+
+    def replacer(real: Function) -> Function:
+        return in_workflows(_all_tasks)(_in_attempts(real))
+
+    if isinstance(asyncio.all_tasks, FunctionType):
+        replace_function(asyncio.all_tasks, replacer)
+    else:  # From Python 3.14.
+        replace_builtins({(cpython.asyncio_in_c(), "all_tasks"): replacer})
 
 
 def _task_constructor(allocate: Function) -> Function:
@@ -62,6 +73,19 @@ def _all_tasks(caller: Caller, real: Function, loop: object = None) -> Any:
     if loop not in (None, own) or own.journal.format == 1:
         return real(loop)
     return ordered_sets.OrderedSet([*own.live_tasks, *(task for task in own.plain_tasks if not task.done())])
+
+
+def _in_attempts(real: Function) -> Function:
+    """Code that cancels or awaits every task would reach its neighbours, its worker and their program."""
+    current, direct_call, context_of = current_attempt, DirectCall, cpython.context_of
+
+    def call(loop: object = None) -> Any:
+        attempt = current.get(None)
+        if attempt is None or type(attempt) is direct_call:
+            return real(loop)
+        return {task for task in real(loop) if context_of(task).get(current) is attempt}
+
+    return call
 
 
 def _set_event_loop(caller: Caller, real: Function, loop: object) -> None:

@@ -34,7 +34,7 @@ def connections_of(pid):
     return sockets_of(pid) & {f"socket:[{inode}]" for inode in inodes}
 
 
-async def test_forks_and_stray_cancels_leave_a_daemon_alone(embedded, ledger):
+async def test_forks_leave_a_daemon_alone(embedded, ledger):
     daemon = await embedded.daemon(unruly, "--health-port", "0")
     prober = await Prober.of(daemon)
     async with embedded.app(unruly.app).connect() as client:
@@ -46,7 +46,6 @@ async def test_forks_and_stray_cancels_leave_a_daemon_alone(embedded, ledger):
         try:
             assert connections_of(daemon.process.pid)
             await eventually(lambda: not connections_of(fork))
-            await client.run(unruly.call, "cancel_all")
             assert await client.run(unruly.call, "pid") == ["returned", daemon.process.pid]
             await prober.until("/readyz", 200)
             await daemon.kill()
@@ -55,9 +54,20 @@ async def test_forks_and_stray_cancels_leave_a_daemon_alone(embedded, ledger):
             os.kill(fork, signal.SIGKILL)
 
 
-async def test_an_exit_in_an_activity_or_its_task_fails_only_the_attempt(embedded):
-    factory = asyncio.get_running_loop().get_task_factory()
+def plain_factory(loop, coroutine, **options):
+    return asyncio.Task(coroutine, loop=loop, **options)
+
+
+@pytest.fixture(params=[None, getattr(asyncio, "eager_task_factory", plain_factory)])
+async def factory(request):
+    (loop := asyncio.get_running_loop()).set_task_factory(request.param)
+    yield request.param
+    loop.set_task_factory(None)
+
+
+async def test_an_exit_or_a_stray_cancel_in_an_activity_stays_in_its_attempt(embedded, factory):
     async with embedded.app(unruly.app).worker() as client:
+        assert await client.run(unruly.call, "cancel_all") == ["returned", [True]]
         hows = ["exit", "interrupt", "exit in a task", "interrupt in a task"]
         errors = [(await client.run(unruly.call, "leave", how))[0] for how in hows]
     assert errors == ["SystemExit", "KeyboardInterrupt", "Error", "Error"]

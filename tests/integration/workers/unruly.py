@@ -8,16 +8,20 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from tests.support.harness import HOUR, failure_in
+import durabbit
 from tests.support.stacks import Ledger, daemon_app
 
 app = daemon_app()
+HOUR = 3600
 forking = multiprocessing.get_context("fork")
 
 
 @app.workflow
 async def call(name: str, argument: str = "", timeout: float | None = None) -> list:
-    return await failure_in(globals()[name].options(timeout=timeout)(argument))
+    try:
+        return ["returned", await globals()[name].options(timeout=timeout)(argument)]
+    except durabbit.ActivityFailed as error:
+        return [error.error_type, error.attempts]
 
 
 @app.activity(retry=None)
@@ -61,9 +65,12 @@ async def leave(how: str) -> None:
 
 
 @app.activity(retry=None)
-async def cancel_all(_: str) -> None:
-    for task in asyncio.all_tasks() - {asyncio.current_task()}:
+async def cancel_all(_: str) -> list[bool]:
+    own = asyncio.create_task(asyncio.sleep(HOUR))
+    for task in (others := asyncio.all_tasks() - {asyncio.current_task()}):
         task.cancel()
+    await asyncio.wait(others)
+    return [task is own for task in others]
 
 
 @app.activity(retry=None, cancel_timeout=0)

@@ -13,7 +13,6 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, closing, suppress
 from functools import partial
-from typing import cast
 
 from durabbit.app import App
 from durabbit.cli import restart, seeding
@@ -73,12 +72,7 @@ class _Daemon:
     async def _until_worn_out(self, worker: Worker) -> None:
         """Returns only where a supervisor will start another worker."""
         while self._stopping or not self._is_supervised or worker.health.hung.total() < self._max_hung:
-            try:
-                await asyncio.sleep(_LOOK_SECONDS)
-            except asyncio.CancelledError:
-                if self._stopping:
-                    raise
-                cast("asyncio.Task[None]", asyncio.current_task()).uncancel()  # An activity has cancelled it.
+            await asyncio.sleep(_LOOK_SECONDS)
         self._stopping = True
         log.error("stopping, to be replaced, since %s", _hanging(worker.health.hung))
 
