@@ -40,6 +40,8 @@ class Health:
             return "one of its loops has failed, and is being started again"
         if not activities.renewer.is_renewing:
             return "it has not renewed its leases in time"
+        if activities.executor.processes.cannot_start:
+            return "it cannot start an activity process"
         if activities.slots.is_clogged:
             return "it takes no more of an activity, because too many of its attempts hang"
         return None

@@ -14,7 +14,7 @@ from typing import Any
 
 import pydantic
 import tenacity
-from opentelemetry import trace
+from opentelemetry import metrics, trace
 
 import durabbit
 from tests.support.stacks import Ledger, daemon_app
@@ -142,6 +142,7 @@ async def items() -> list[list[Any]]:
 
 @app.activity(process=True, retry=None)
 def crash(how: str) -> None:
+    print("last words before", how)
     if how == "segfault":
         ctypes.string_at(0)
     elif how == "exit":
@@ -204,6 +205,24 @@ async def careless(path: str) -> None:
     await asyncio.to_thread(work)
 
 
+@app.activity(process=True, retry=None)
+async def impatient(hangs: bool) -> None:
+    """It fails, with its thread still at work or not."""
+    await asyncio.to_thread(int)
+    await asyncio.wait_for(asyncio.to_thread(time.sleep, HOUR) if hangs else asyncio.sleep(HOUR), 0.05)
+
+
+@app.activity(process=True, retry=None)
+async def untidy() -> list[Any]:
+    """It does what a script may do."""
+    folder = os.getcwd()
+    os.chdir("/")
+    own = asyncio.create_task(asyncio.sleep(HOUR))
+    for task in (others := asyncio.all_tasks() - {asyncio.current_task()}):
+        task.cancel()
+    return [folder, others == {own}]
+
+
 @app.activity
 def tidy(path: str) -> None:
     ledger = Ledger(path)
@@ -243,14 +262,15 @@ def beat_and_stop(path: str, token: durabbit.CancellationToken) -> None:
 
 @app.activity(process=True)
 def meet(path: str, count: int) -> int:
-    (ledger := Ledger(path)).write("here")
-    while len(ledger.lines()) < count:
+    (ledger := Ledger(path)).write(f"pids {os.getpid()}\nhere")
+    while ledger.lines().count("here") < count:
         time.sleep(0.01)
     return os.getpid()
 
 
 @app.activity(process=True)
 def talk() -> None:
+    metrics.get_meter("mill").create_counter("mill.sacks").add(2)
     with trace.get_tracer("mill").start_as_current_span("sift", attributes={"mesh": 3}) as span:
         span.add_event("shaken")
         try:

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import signal
 import time
 from datetime import timedelta
 
@@ -24,6 +25,7 @@ async def test_values_errors_resources_and_heartbeats_work_there(client):
     assert await client.run(mill.call, "in_a_pool", []) == [1, 2]
     first, local = [await client.run(mill.call, "pid", [], {"local": each}) for each in (False, True)]
     assert first == local != os.getpid()
+    assert [await client.run(mill.call, "untidy", []) for _ in range(2)] == [[os.getcwd(), True]] * 2
     assert await client.run(mill.items) == [[0, 1, None], [1, 2, 4], [2, 1, None]]
 
 
@@ -45,9 +47,19 @@ async def test_the_client_works_there(rabbitmq):
         assert await client.run(mill.call, "start_within", [rabbitmq.store.partition("?")[0]]) == 12
 
 
-async def test_a_crash_costs_one_attempt_and_says_what_it_was(client, ledger):
+async def test_a_failed_attempt_leaves_nothing_running_beside_the_next(client):
+    before = await client.run(mill.call, "pid", [])
+    for hangs in (False, True):
+        assert (await client.run(mill.call, "impatient", [hangs]))[0] == "TimeoutError"
+        assert mill.is_alive(before) is not hangs
+
+
+async def test_a_crash_costs_one_attempt_and_says_what_it_was(client, ledger, capfd, monkeypatch):
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
     neighbour = await client.start(mill.call, "meet", [ledger.path, 2], {"timeout": 100})
     await ledger.shows("here")
+    for pid in mill.pids_in(ledger):  # As a platform does that signals all of a worker's processes.
+        os.kill(pid, signal.SIGTERM)
     for how, kind, words in [
         ("sys.exit", "SystemExit", "2"),
         ("segfault", "AttemptCrashed", "was killed by SIGSEGV"),
@@ -57,8 +69,9 @@ async def test_a_crash_costs_one_attempt_and_says_what_it_was(client, ledger):
     ]:
         error_type, message, attempts = await client.run(mill.call, "crash", [how])
         assert (error_type, words in message, attempts) == (kind, True, 1), message
-    ledger.write("go on")
-    await neighbour.result()
+    assert "last words before exit" in capfd.readouterr().out
+    ledger.write("here")
+    assert [await neighbour.result()] == mill.pids_in(ledger)
     assert [each.attempts for each in await events(neighbour, "activity_completed")] == [1]
 
 
@@ -95,7 +108,10 @@ async def test_timeouts_fire_the_token_and_then_kill(client, ledger):
     assert not any(map(mill.is_alive, mill.pids_in(ledger)))
 
 
-async def test_logs_and_spans_reach_the_workers_own(embedded, tracing, caplog):
+async def test_logs_spans_and_metrics_leave_the_process(
+    embedded, tracing, measured, caplog, capfd, monkeypatch
+):
+    monkeypatch.setenv("OTEL_METRICS_EXPORTER", "console")
     async with embedded.app(mill.app).worker(grace=0) as client:
         run = await client.start(mill.call, "talk", [])
         await run.result()
@@ -107,6 +123,7 @@ async def test_logs_and_spans_reach_the_workers_own(embedded, tracing, caplog):
     [span] = tracing.named("sift")
     assert (dict(span.attributes), [each.name for each in span.events]) == ({"mesh": 3}, ["shaken"])
     assert tracing.tree()["activity talk", "sift"] == 1
+    assert '"name": "mill.sacks"' in capfd.readouterr().err
 
 
 async def test_a_machines_action_has_its_pass_and_its_token(client, ledger):

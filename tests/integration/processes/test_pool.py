@@ -74,14 +74,24 @@ async def test_a_worker_that_stops_hands_its_attempts_back_uncharged(embedded, l
             assert (activity.state, activity.attempt) == ("queued", 1)
 
 
-async def test_a_process_that_cannot_start_costs_one_attempt(embedded, monkeypatch):
+async def test_a_process_that_cannot_start_costs_no_attempt_and_fails_readiness(
+    embedded, monkeypatch, caplog
+):
+    async def says(problem):
+        return await worker_of(client).health.problem() == problem
+
+    monkeypatch.setattr(pool, "FIRST_PAUSE_SECONDS", 0.01)
     async with embedded.app(mill.app).worker(process_attempts=1) as client:
-        await client.run(mill.call, "pid", [])
         monkeypatch.setenv("MILL_IS_BROKEN", "yes")
-        error_type, message, attempts = await client.run(mill.call, "crash", ["exit"])
-    assert (error_type, attempts) == ("AttemptCrashed", 1)
-    assert message.startswith("an activity process could not start")
-    assert message.endswith("ConnectionError: no water")
+        await client.run(mill.call, "pid", [])
+        run = await client.start(mill.call, "pid", [])
+        await eventually(lambda: says("it cannot start an activity process"))
+        monkeypatch.delenv("MILL_IS_BROKEN")
+        await run.result()
+        assert [each.attempts for each in await events(run, "activity_completed")] == [1]
+        await eventually(lambda: says(None))
+    assert "ConnectionError: no water" in caplog.text
+    caplog.clear()
 
 
 SCRIPT = """
@@ -134,21 +144,49 @@ async def test_a_script_works_or_is_refused_before_it_takes_work(tmp_path, argum
     assert expected in await python(tmp_path, *arguments)
 
 
-async def test_django_is_set_up_as_in_the_worker(tmp_path):
+async def test_django_is_set_up_as_in_the_worker_and_a_changed_file_is_named(tmp_path):
     files = {
-        "settings": "INSTALLED_APPS = ['django.contrib.contenttypes']",
-        "flows": "from django.contrib.contenttypes.models import ContentType\n" + SCRIPT + DECLARE,
-        "manage": textwrap.dedent("""
-            import asyncio, os, django
+        "settings": """
+            INSTALLED_APPS = ["django.contrib.contenttypes"]
+            DATABASES = {"default": {"ENGINE": "django.db.backends.sqlite3", "NAME": "real"}}
+        """,
+        "flows": """
+            import durabbit
+            from django.conf import settings
+            from django.contrib.contenttypes.models import ContentType
+            app = durabbit.App("django")
+
+            @app.activity(process=True, retry=None)
+            def look() -> str:
+                return f"{ContentType.objects.get().model} {settings.EMAIL_BACKEND.split('.')[-2]}"
+
+            @app.workflow
+            async def flow() -> str:
+                return await look()
+        """,
+        "manage": """
+            import asyncio, logging.handlers, os, django, django.test.utils, durabbit.testing
             os.environ["DJANGO_SETTINGS_MODULE"] = "settings"
             django.setup()
             import flows
-            asyncio.run(flows.main())
-        """),
+            django.test.utils.setup_test_environment()
+            django.db.connection.settings_dict["TEST"]["NAME"] = "for tests"
+            django.db.connection.creation.create_test_db(verbosity=0)
+            logging.root.addHandler(logged := logging.handlers.BufferingHandler(10))
+
+            async def main():
+                async with durabbit.testing.environment(flows.app) as env:
+                    await asyncio.sleep(0.02)  # Files are dated by a coarse clock.
+                    os.utime(flows.__file__)
+                    print(await env.run(flows.flow), [each.getMessage() for each in logged.buffer])
+            asyncio.run(main())
+        """,
     }
     for name, source in files.items():
-        (tmp_path / f"{name}.py").write_text(source)
-    assert await python(tmp_path, "manage.py") == "flows"
+        (tmp_path / f"{name}.py").write_text(textwrap.dedent(source))
+    said = await python(tmp_path, "manage.py")
+    assert said.startswith("contenttype locmem"), said
+    assert "flows.py has changed since this worker started" in said
 
 
 async def test_what_no_process_could_import_is_refused_at_the_start(embedded):

@@ -68,6 +68,9 @@ class ProcessAttempt(Attempt):
     def stop(self, why: Stop, reason: str | None) -> None:
         if not self.is_alive:
             return
+        if self._finished:  # Its outcome stands, and only its leftovers still run.
+            self._kill()
+            return
         is_first, self.stopped = self.stopped is None, self.stopped or why
         if self._process is None:
             self._exit(Ended(error=asyncio.CancelledError()))
@@ -83,7 +86,7 @@ class ProcessAttempt(Attempt):
             self._end(Ended(given_up=True))
 
     def interrupt(self) -> None:
-        """The pool ends every process when its worker halts."""
+        """Give the task back uncharged. The pool ends every process when its worker halts."""
         self.stop(Stop.SHUTDOWN, "shutdown")
 
     def decided(self, rules: OutcomeRules, now: float, *, cancelled: bool) -> AttemptOutcome | None:
@@ -134,10 +137,15 @@ class ProcessAttempt(Attempt):
             self._process = None
             self._exit(Ended())
 
-    def fail(self, error: Exception, *, for_good: bool = False) -> None:
-        """End the attempt, because its process has ended or could not start."""
-        self._process, self._refusal = None, error if for_good else None
+    def fail(self, error: Exception) -> None:
+        """End the attempt, because its process has ended."""
+        self._process = None
         self._exit(Ended(error=error, given_up=self._was_killed))
+
+    def refuse(self, error: Exception) -> None:
+        """End the call without asking its policy, because no process can start."""
+        self._refusal = error
+        self.fail(error)
 
     def _alarm(self, seconds: float, callback: Callable[[], None]) -> Alarm:
         """A timeout first lets the channel be read, where a blocked loop may have left a heartbeat."""

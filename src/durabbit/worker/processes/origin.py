@@ -1,9 +1,11 @@
 """How a fresh interpreter comes by a worker's app: `find` in the worker, and `load` in the new process."""
 
+import contextlib
 import importlib
 import importlib.util
 import os
 import sys
+import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import ModuleType
@@ -14,7 +16,8 @@ from msgspec import Struct
 from durabbit.definitions.catalog import Catalog
 from durabbit.errors import ConfigurationError
 from durabbit.history.payloads import Coding
-from durabbit.values import CancellationTokenHandling
+from durabbit.values import CancellationTokenHandling, storable
+from durabbit.worker.processes import django_setup
 
 _MAIN = "__main__"
 _MAIN_AGAIN = "__mp_main__"
@@ -35,7 +38,9 @@ class Origin(Struct, kw_only=True):
     max_payload: int
     token_handling: CancellationTokenHandling
     arguments: list[bytes]
-    sets_up_django: bool
+    found_at: float
+    """By the clock that dates files."""
+    django: django_setup.DjangoSetup | None
     script: bytes | None
     """The main module's file, if the process needs that module."""
     script_name: str | None
@@ -61,7 +66,8 @@ def find(catalog: Catalog) -> Origin:
         max_payload=catalog.coding.max_payload,
         token_handling=catalog.token_handling,
         arguments=list(map(os.fsencode, sys.argv)),
-        sets_up_django=_django_is_set_up(),
+        found_at=time.time(),
+        django=django_setup.current(),
         script=os.fsencode(cast(str, main.__file__)) if main else None,
         script_name=main.__spec__.name if main and main.__spec__ else None,
         modules=list(modules),
@@ -75,11 +81,13 @@ def load(origin: Origin) -> Catalog:
     global _is_loading
     sys.argv[:] = map(os.fsdecode, origin.arguments)
     _is_loading = True
-    if origin.sets_up_django:
-        importlib.import_module("django").setup()
+    if origin.django:
+        origin.django.before_import()
     if origin.script:
         _import_script(os.fsdecode(origin.script), origin.script_name)
     modules = {name: importlib.import_module(name) for name in origin.modules}
+    if origin.django:
+        origin.django.after_import()
     _is_loading = False
     for module, attribute in origin.apps:
         if not hasattr(getattr(modules[module], attribute, None), "_catalog_"):
@@ -92,6 +100,16 @@ def load(origin: Origin) -> Catalog:
     if missing := set(origin.parts).difference(_parts(catalog)):
         raise ConfigurationError(f"importing the app does not declare {min(missing)}. {_AT_IMPORT}")
     return catalog
+
+
+def changed_file(origin: Origin) -> str | None:
+    """One of this process's modules that was written after its worker had started, if there is any."""
+    for module in sys.modules.copy().values():
+        if isinstance(path := _attributes(module).get("__file__"), str):
+            with contextlib.suppress(OSError):
+                if os.stat(path).st_ctime > origin.found_at:
+                    return storable(path, sys.maxsize)
+    return None
 
 
 def refuse_while_loading() -> None:
@@ -141,12 +159,6 @@ def _check_importable(name: str) -> None:
         raise ConfigurationError(f"the app is declared at a prompt or in a notebook. {_AT_IMPORT}")
     elif _MAIN.encode() not in Path(path).read_bytes():  # Importing it to find out would repeat its effects.
         raise ConfigurationError(f"an activity with process=True must import {path}. {_GUARD}")
-
-
-def _django_is_set_up() -> bool:
-    """By `manage.py` or a server, perhaps, which the new process does not run."""
-    registry = getattr(sys.modules.get("django.apps"), "apps", None)
-    return bool(registry and registry.ready and sys.modules["django.conf"].settings.SETTINGS_MODULE)
 
 
 def _import_script(path: str, name: str | None) -> None:

@@ -11,16 +11,17 @@ claim, the timeouts and the attempt's span. The process decodes the arguments, r
 `Runner` as a worker, and decides the outcome by the same `OutcomeRules`. All killing is the keeper's, which
 runs no code of the user's, so it works whatever the process is doing and however the worker ends.
 
-| state    | what happens                                         | next     | in          |
-|----------|------------------------------------------------------|----------|-------------|
-| none     | an attempt waits, and the limit allows one more      | starting | `_dispatch` |
-| starting | it has imported the app and entered its lifespans    | idle     | `_take`     |
-| idle     | an attempt waits                                     | busy     | `_dispatch` |
-|          | it has been idle for long, or the worker halts       | ending   | `leave`     |
-| busy     | the function ends                                    | idle     | `_finish`   |
-|          | the same, but it is worn out or has left work behind | ending   | `_finish`   |
-|          | the function was stopped, and outlasts its patience  | ending   | `kill`      |
-| any      | it exits or dies, which ends the attempt that it had | none     | `_bury`     |
+| state    | what happens                                         | next     | in            |
+|----------|------------------------------------------------------|----------|---------------|
+| none     | an attempt waits, and the limit allows one more      | starting | `_dispatch`   |
+| starting | it has imported the app and entered its lifespans    | idle     | `_take`       |
+|          | it cannot, so the waiting tasks go back uncharged    | none     | `_fail_start` |
+| idle     | an attempt waits                                     | busy     | `_dispatch`   |
+|          | it has been idle for long, or the worker halts       | ending   | `leave`       |
+| busy     | the function ends                                    | idle     | `_finish`     |
+|          | the same, but it is worn out or has left work behind | ending   | `_finish`     |
+|          | the function was stopped, and outlasts its patience  | ending   | `kill`        |
+| any      | it exits or dies, which ends the attempt that it had | none     | `_bury`       |
 """
 
 import asyncio
@@ -60,6 +61,8 @@ from durabbit.worker.settings import Settings
 
 IDLE_SECONDS = 300.0
 START_SECONDS = 120.0
+FIRST_PAUSE_SECONDS = 0.5
+_LONGEST_PAUSE_SECONDS = 10.0
 _CLOSE_SECONDS = 12.0
 
 
@@ -76,8 +79,15 @@ class Pool:
         self._busy: dict[ActivityProcess, ProcessAttempt] = {}
         self._tending, self._store_calls = Background(), Background()
         self._first_start: asyncio.Future[None] | None = None
-        self._has_worked = False
-        """Whether any process has become ready, so that one that cannot is a passing fault."""
+        self._pause = 0.0
+        """How long it waits for the next try, while processes cannot start."""
+        self._next_try: asyncio.TimerHandle | None = None
+        self._has_told_of_change = False
+
+    @property
+    def cannot_start(self) -> bool:
+        """Whether the last process that tried to start has failed."""
+        return bool(self._pause)
 
     @property
     def is_starting(self) -> bool:
@@ -86,7 +96,10 @@ class Pool:
 
     @contextlib.asynccontextmanager
     async def running(self, settings: Settings, store: str | None) -> AsyncIterator[None]:
-        """Take attempts for the length of the block. It raises if no process could import the app."""
+        """Take attempts for the length of the block. It raises if no process could import the app.
+
+        Only the test environment has no store's URL.
+        """
         origin.refuse_while_loading()
         if not self._catalog.process_activities:
             yield
@@ -98,6 +111,7 @@ class Pool:
             yield
         finally:
             self._limit = 0
+            self._end_pause()
             for process in self._processes:
                 process.kill() if process in self._busy or process.pid is None else process.leave()
             await self._tending.drain(_CLOSE_SECONDS)
@@ -135,7 +149,7 @@ class Pool:
             process.leave_after(None)
             self._busy[process] = attempt
             attempt.run_in(process)
-        if self._waiting:
+        if self._waiting and not self.cannot_start:
             starting = sum(process.pid is None for process in self._processes)
             for _ in range(min(len(self._waiting) - starting, self._limit - len(self._processes))):
                 self._start_process()
@@ -192,10 +206,7 @@ class Pool:
             case Beat():
                 self._busy[process].take_beat(message.details)
             case Ready():
-                process.pid, self._has_worked = message.pid, True
-                if self._first_start and not self._first_start.done():
-                    self._first_start.set_result(None)
-                self._rest(process)
+                self._welcome(process, message)
             case Logged():
                 logs.take(message)
             case SpanEnded():
@@ -210,6 +221,20 @@ class Pool:
             case Send():
                 self._client._connection_.notifier.send(message.address, message.hint, message.trace)
 
+    def _welcome(self, process: ActivityProcess, ready: Ready) -> None:
+        process.pid = ready.pid
+        if self._first_start and not self._first_start.done():
+            self._first_start.set_result(None)
+        if ready.changed_file and not self._has_told_of_change:
+            self._has_told_of_change = True
+            log.warning(
+                "%s has changed since this worker started, so its new activity processes run other code than "
+                "it does. Restart the worker.",
+                ready.changed_file,
+            )
+        self._end_pause()
+        self._rest(process)
+
     def _finish(self, process: ActivityProcess, finished: Finished) -> None:
         self._busy[process].take_end(finished)
         if finished.has_leftovers:
@@ -217,11 +242,13 @@ class Pool:
             return
         del self._busy[process]
         process.attempts += 1
-        settings = self._settings
-        if (
-            process.attempts >= settings.process_attempts
-            or finished.peak_memory > settings.process_memory << 20
-        ):
+        is_too_large = finished.peak_memory > self._settings.process_memory << 20
+        if is_too_large:
+            log.info(
+                "activity process %d is replaced, since its %d MiB are more than process_memory",
+                *(process.pid, finished.peak_memory >> 20),
+            )
+        if is_too_large or process.attempts >= self._settings.process_attempts:
             process.leave()
         else:
             self._rest(process)
@@ -245,13 +272,30 @@ class Pool:
             log.warning("the idle activity process %d %s", process.pid, how)
         self._dispatch()
 
+    # Processes that cannot start
+
     def _fail_start(self, message: str) -> None:
-        """One attempt bears it, so that its retry policy spaces the tries."""
+        """No function has run, so no attempt is charged. A test is told at once, where it would wait."""
         if self._first_start and not self._first_start.done():
             self._first_start.set_exception(ConfigurationError(message))
-        elif attempt := self._next_waiting():
-            error = AttemptCrashed(message) if self._has_worked else ConfigurationError(message)
-            attempt.fail(error, for_good=not self._has_worked)
+        elif self._store is None:
+            if attempt := self._next_waiting():
+                attempt.refuse(ConfigurationError(message))
+        elif self._limit and not self._next_try:
+            self._pause = min(2 * self._pause or FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS)
+            self._next_try = asyncio.get_running_loop().call_later(self._pause, self._try_again)
+            log.error("%s\nIts tasks go back to their queues. The next try is in %g s.", message, self._pause)
+            while attempt := self._next_waiting():
+                attempt.interrupt()
+
+    def _try_again(self) -> None:
+        self._next_try = None
+        self._start_process()
+
+    def _end_pause(self) -> None:
+        if self._next_try:
+            self._next_try.cancel()
+        self._pause, self._next_try = 0.0, None
 
     # The processes' clients
 
@@ -261,5 +305,6 @@ class Pool:
     def _pass_on(self, hint: Closed | Answer) -> None:
         self._client._waiting_.take_news(hint)
         for process in self._processes:
-            if process.uses_client:
+            # A write to a dead process would lose its unread `Begun`, and the attempt would run again.
+            if process.uses_client and (process not in self._busy or self._busy[process].has_begun):
                 process.send(News(hint))

@@ -7,8 +7,10 @@ the worker's messages, so that the token fires while the user's code keeps the l
 import asyncio
 import contextlib
 import faulthandler
+import io
 import os
 import resource
+import signal
 import sys
 import threading
 import traceback
@@ -24,6 +26,7 @@ from durabbit.definitions.catalog import Catalog
 from durabbit.definitions.direct_calls import current_attempt
 from durabbit.errors import ConfigurationError
 from durabbit.history import events as ev
+from durabbit.redirects.tasks import narrow_all_tasks
 from durabbit.telemetry import exporting, spans
 from durabbit.telemetry.logs import attempt_fields
 from durabbit.tokens import CancellationToken
@@ -32,7 +35,7 @@ from durabbit.worker import isolation
 from durabbit.worker.activities.attempt import Attempt, Ended, Stop
 from durabbit.worker.activities.outcome import AttemptOutcome, OutcomeRules, Retry, deadline_of
 from durabbit.worker.activities.runner import Runner, enter_lifespans
-from durabbit.worker.processes import keeper, logs, origin, relay
+from durabbit.worker.processes import leftovers, logs, origin, relay
 from durabbit.worker.processes.heartbeats import Heartbeats
 from durabbit.worker.processes.protocol import (
     Begun,
@@ -51,7 +54,6 @@ from durabbit.worker.processes.protocol import (
 
 _SWITCH_SECONDS = 0.0002
 """How long the reading thread waits for the GIL. At Python's own 5 ms, a cancel would be that late."""
-_POOL_THREADS = ("asyncio_", "ThreadPoolExecutor")
 _MAXRSS_BYTES = 1 if sys.platform == "darwin" else 1024
 
 
@@ -108,11 +110,11 @@ class _Program:
         self._runner = Runner(catalog, Client(catalog, self._connection), resources)
         self._starts: asyncio.Queue[tuple[Start, _OwnAttempt] | None] = asyncio.Queue()
 
-    async def run(self) -> None:
+    async def run(self, ready: Ready) -> None:
         """Serve until the worker says to leave."""
-        self._at_rest = _doings()
+        self._at_rest, self._folder = leftovers.doings(), os.getcwd()
         threading.Thread(target=self._listen, name="durabbit-channel", daemon=True).start()
-        self._channel.send(Ready(os.getpid()))
+        self._channel.send(ready)
         while await self._serve_next():
             pass
 
@@ -145,15 +147,18 @@ class _Program:
         if (started := await self._starts.get()) is None:
             return False
         start, attempt = started
+        with contextlib.suppress(OSError):
+            os.chdir(self._folder)  # The last attempt may have left it.
         with contextlib.closing(Heartbeats(self._channel)) as heartbeats:
             outcome = await self._execute(start, attempt, heartbeats.beat)
         _flush_output()
+        was_cut_short = attempt.stopped is not None or _is_failure(outcome)
         self._channel.send(
             Finished(
                 reply=outcome if isinstance(outcome, Reply) else None,
                 retry=outcome if isinstance(outcome, Retry) else None,
                 peak_memory=resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * _MAXRSS_BYTES,
-                has_leftovers=attempt.stopped is not None and self._has_leftovers(),
+                has_leftovers=was_cut_short and not leftovers.doings() <= self._at_rest,
             )
         )
         return True
@@ -184,16 +189,12 @@ class _Program:
                 ended, stopped, now, cancelled=cancelled, token_fired=attempt.has_fired
             )
 
-    def _has_leftovers(self) -> bool:
-        """A pool's thread counts even if a lifespan began it, since it may have the function's work now."""
-        in_pools = any(thread.name.startswith(_POOL_THREADS) for thread in threading.enumerate())
-        return in_pools or not _doings() <= self._at_rest
 
-
-def _doings() -> set[object]:
-    """This process's tasks, its threads other than durabbit's, and its keeper's descendants."""
-    threads = (each for each in threading.enumerate() if not each.name.startswith("durabbit-"))
-    return {*asyncio.all_tasks(), *threads, *keeper.descendants(os.getppid())}
+def _is_failure(outcome: AttemptOutcome | None) -> bool:
+    """An exception in `raises` is an answer."""
+    if isinstance(outcome, ev.ActivityGaveUp):
+        return outcome.failure.answer is None
+    return isinstance(outcome, Retry)
 
 
 def main(descriptor: int) -> NoReturn:
@@ -203,6 +204,9 @@ def main(descriptor: int) -> NoReturn:
     isolation.keep_from_forks(channel.socket)
     faulthandler.enable()
     sys.setswitchinterval(_SWITCH_SECONDS)
+    narrow_all_tasks()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(line_buffering=True)  # Or a crash would lose what it had printed.
     try:
         if isinstance(setup := channel.receive(), Setup):
             os.environ.pop("PYTHONHASHSEED", None)
@@ -222,8 +226,11 @@ def main(descriptor: int) -> NoReturn:
 
 async def _serve(channel: Channel, setup: Setup, catalog: Catalog) -> None:
     resources: list[object] = []
-    async with contextlib.AsyncExitStack() as stack:
+    # The exporters close last, since a collector that is away takes all the time that there is to leave.
+    async with contextlib.AsyncExitStack() as exporters, contextlib.AsyncExitStack() as stack:
         stack.enter_context(isolation.from_activities())
+        for number in (signal.SIGTERM, signal.SIGINT):  # Some platforms signal a worker's every process.
+            signal.signal(number, lambda *_: None)  # The programs that it starts would inherit `SIG_IGN`.
         logs.relay(channel, setup.log_levels)
         await enter_lifespans(catalog, stack, resources)
         logs.relay(channel, setup.log_levels)  # A lifespan may have added handlers, as it has in the worker.
@@ -232,8 +239,9 @@ async def _serve(channel: Channel, setup: Setup, catalog: Catalog) -> None:
 
             relay_spans(channel)
         if setup.exports_metrics:
-            stack.enter_context(exporting.exporting(catalog.app))
-        await _Program(channel, setup, catalog, resources).run()
+            exporters.enter_context(exporting.exporting(catalog.app))
+        ready = Ready(os.getpid(), origin.changed_file(setup.origin))
+        await _Program(channel, setup, catalog, resources).run(ready)
 
 
 def _flush_output() -> None:

@@ -96,6 +96,8 @@ class Ready(_Message):
     """The app is imported, and its lifespans have yielded."""
 
     pid: int
+    changed_file: str | None
+    """A module that it has imported, and that was written after the worker had started."""
 
 
 class Unfit(_Message):
@@ -121,7 +123,7 @@ class Finished(_Message, kw_only=True):
     retry: Retry | None
     peak_memory: int
     has_leftovers: bool
-    """Whether a stopped function has left a thread, a task or a process behind."""
+    """Whether a function that was stopped or has failed has left a thread, a task or a process behind."""
 
 
 class Logged(_Message):
