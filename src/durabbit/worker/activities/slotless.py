@@ -11,11 +11,11 @@ from durabbit.ports.store import Task
 from durabbit.worker.activities.claiming import Claimer
 from durabbit.worker.activities.slots import InHand
 
-RUN_TASKS = 1000
-"""Two full batches, so that one is in the store while the worker prepares the other."""
-MOST_TASKS = 4000
+RUN_TASKS = 250
+"""Enough to keep a worker busy 20 ms from its store. More would only lengthen the turns of its loop."""
+MOST_TASKS = 1000
 MOST_BYTES = 32 * 2**20
-_CLAIMED_AT_ONCE = 500
+_CLAIMED_AT_ONCE = 250
 _MOST_WAITING = 50_000
 """For one run. The sweeper finds the rest."""
 
