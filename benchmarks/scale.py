@@ -33,9 +33,9 @@ PATIENCE = 600
 # Each copy has its own ids, in its row and in its events. They sort before those of real runs.
 COPY_RUNS = """
 INSERT INTO durabbit.runs
-    (run_id, app, id, generation, workflow, route, labels, seq, posted, room, due, watchers)
+    (run_id, app, id, generation, workflow, route, labels, seq, posted, room, due, watchers, build)
 SELECT lpad(n::text, 32, '0'), app, 'run-' || n, generation,
-    workflow, route, labels, seq, posted, room, due, '{}'
+    workflow, route, labels, seq, posted, room, due, '{}', build
 FROM generate_series(2, $1) n, durabbit.runs
 """
 COPY_EVENTS = f"""

@@ -31,12 +31,20 @@ def counting(client: durabbit.Client) -> Counter[str]:
 
 
 @contextlib.asynccontextmanager
-async def worker(store: str, *, counts_calls: bool = False) -> AsyncIterator[asyncio.subprocess.Process]:
+async def worker(
+    store: str, *, counts_calls: bool = False, build: str = "bench"
+) -> AsyncIterator[asyncio.subprocess.Process]:
     """Yields the process once its worker is serving."""
     flags = ["--count-calls"] if counts_calls else []
     pipes = {"stdin": asyncio.subprocess.PIPE, "stdout": asyncio.subprocess.PIPE}
     process = await asyncio.create_subprocess_exec(
-        sys.executable, "-m", __spec__.name, store, *flags, **pipes
+        sys.executable,
+        "-m",
+        __spec__.name,
+        store,
+        *flags,
+        env=os.environ | {"DURABBIT_BUILD": build},
+        **pipes,
     )
     try:
         await used_by([process])
