@@ -151,7 +151,7 @@ async def _overdue(connection: Connection, on: Sequence[str]) -> Check:
     horizon = now - _OVERDUE_SECONDS
     if late := [*await store.due_runs(on, horizon, _COUNTED), *await store.due_tasks(on, horizon, _COUNTED)]:
         oldest = min(late, key=lambda each: each.due)
-        _, queue, _, name = Route.parse(oldest.route)
+        _, queue, _, name, _ = Route.parse(oldest.route)
         return Check(
             "backlog",
             Verdict.WARNING,

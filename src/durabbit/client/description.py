@@ -108,6 +108,7 @@ async def describe(connection: Connection, run: StoredRun) -> RunInfo:
     notes = [
         *map(_no_worker, unserved(run, tasks, await connection.served_routes())),
         *unreadable_tasks(tasks),
+        *(f"{each.message} {each.mitigation}" for each in undecodable(tasks)),
     ]
     info = replace(info, activities=pending_activities(tasks), notes=notes)
     with contextlib.suppress(UnreadableData):  # Then it is stalled, and says so.
@@ -169,6 +170,22 @@ def losses(tasks: list[Task]) -> Iterator[tuple[str, int]]:
         with contextlib.suppress(UnreadableData):
             if suspicion := task_specs.read_progress(task.progress).suspicion:
                 yield getattr(task_specs.read_spec(task.body).job, "name", ""), suspicion.losses
+
+
+def undecodable(tasks: list[Task]) -> list[findings.Finding]:
+    """A finding for each activity among these tasks that every build on its route has left."""
+    found = []
+    for route, task in {Route.parse(each.route): each for each in tasks}.items():
+        if route.is_for_nobody:
+            with contextlib.suppress(UnreadableData):
+                caller, left = (
+                    task_specs.read_spec(task.body).caller,
+                    task_specs.read_progress(task.progress).left,
+                )
+                found.append(
+                    findings.undecodable_call(route.name, route.queue, caller.name if caller else None, left)
+                )
+    return found
 
 
 def unreadable_tasks(tasks: list[Task]) -> list[str]:

@@ -122,6 +122,7 @@ def _obstacles(run: StoredRun, tasks: list[Task], served: Collection[str]) -> li
     found.extend(map(findings.stalled, description.unreadable_tasks(tasks)))
     for route in description.unserved(run, tasks, served):
         found.append(findings.no_worker(route.noun, route.name, route.queue))
+    found += description.undecodable(tasks)
     worst_last = sorted(description.pending_activities(tasks), key=lambda activity: activity.attempt)
     for activity in {each.name: each for each in worst_last}.values():
         if activity.attempt > _FAILURES_WORTH_TELLING and activity.last_error:

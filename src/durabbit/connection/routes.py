@@ -1,5 +1,7 @@
 """A route says who can do a piece of work: the workers of one app and queue that know one name."""
 
+import hashlib
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from durabbit.history import events as ev
@@ -10,6 +12,9 @@ DEFERRED = "deferred"
 """For a run's activities beyond its fair share of the queue. Workers pull them from the store."""
 LIMITED = "limited"
 """For activities with a `limit` or a `rate`. Workers pull them from the store, through a limiter."""
+RESERVED = "@"
+"""Joins the kind of a route to the build that it is reserved for."""
+_NOBODY = "!"
 
 
 class Route(NamedTuple):
@@ -19,11 +24,15 @@ class Route(NamedTuple):
     queue: str
     kind: str
     name: str
+    build: str | None = None
+    """The one build whose workers serve it, or what `nobody_among` gives. A plain route has none."""
 
     @classmethod
     def parse(cls, text: str) -> "Route":
         """The route that this text names."""
-        return cls(*text.split("/", 3))
+        app, queue, kind, name = text.split("/", 3)
+        kind, _, build = kind.partition(RESERVED)
+        return cls(app, queue, kind, name, build or None)
 
     def __str__(self) -> str:
         return route(*self)
@@ -31,7 +40,12 @@ class Route(NamedTuple):
     @property
     def announced(self) -> "Route":
         """The route as the workers that serve it name it."""
-        return self if self.kind == RUNS else self._replace(kind=ACTIVITIES)
+        return self if self.kind == RUNS else Route(self.app, self.queue, ACTIVITIES, self.name)
+
+    @property
+    def is_for_nobody(self) -> bool:
+        """Whether its tasks wait for another build to appear."""
+        return self.build is not None and self.build.startswith(_NOBODY)
 
     @property
     def noun(self) -> str:
@@ -49,9 +63,14 @@ class Route(NamedTuple):
         return transport_queue(self.queue, RUNS if self.kind == RUNS else ACTIVITIES)
 
 
-def route(app: str, queue: str, kind: str, name: str) -> str:
+def route(app: str, queue: str, kind: str, name: str, build: str | None = None) -> str:
     """A route as text."""
-    return f"{app}/{queue}/{kind}/{name}"
+    return f"{app}/{queue}/{kind}{RESERVED}{build}/{name}" if build else f"{app}/{queue}/{kind}/{name}"
+
+
+def nobody_among(builds: Iterable[str]) -> str:
+    """In place of a build, for tasks that none of these can take. So a route shows when there are others."""
+    return _NOBODY + hashlib.sha256("/".join(sorted(builds)).encode()).hexdigest()[:12]
 
 
 def of_activity(app: str, call: ev.ActivityScheduled) -> str:

@@ -28,6 +28,13 @@ class CloseTask(Struct, tag_field="kind", tag="wind_up", omit_defaults=True):
 Job: TypeAlias = ev.ActivityScheduled | ev.ChildScheduled | ev.SignalSent | ev.CancelSent | CloseTask
 
 
+class Caller(Struct, frozen=True, array_like=True, gc=False):
+    """The build whose code has called an activity."""
+
+    name: str
+    first_seen: float
+
+
 class TaskSpec(Struct, kw_only=True, omit_defaults=True):
     """All that a worker needs to execute a task, without its run's history."""
 
@@ -40,6 +47,8 @@ class TaskSpec(Struct, kw_only=True, omit_defaults=True):
     trace: ev.Carrier | None = None
     worker: str | None = None
     """The address of the worker that made the task and kept its run in memory. The result goes there."""
+    caller: Caller | None = None
+    """None for a system task, and for one from before builds."""
 
     @property
     def action_context(self) -> ev.ActionContext | None:
@@ -94,6 +103,8 @@ class Progress(Struct, omit_defaults=True):
     """For a chunk."""
     stepwise: bool = False
     suspicion: Suspicion | None = None
+    left: dict[str, str] = {}
+    """The builds that cannot decode the call whole, each with why."""
 
 
 class Sent(Struct, tag="sent", tag_field="request", omit_defaults=True):

@@ -75,6 +75,17 @@ def no_worker(kind: str, name: str, queue: str) -> Finding:
     )
 
 
+def undecodable_call(name: str, queue: str, caller: str | None, left: dict[str, str]) -> Finding:
+    reasons = " ".join(f"In build {build!r}, {why.rstrip('.')}." for build, why in left.items())
+    origin = f"build {caller!r}" if caller else "a worker from before builds"
+    return Finding(
+        FindingKind.NO_WORKER,
+        f"No worker on queue {queue!r} can decode the call of activity {name!r} by {origin}. {reasons}",
+        "Start a worker whose code fits the call. It waits until then, and no attempt is charged.",
+        {"activity": name, "queue": queue, "caller": caller, "left": left},
+    )
+
+
 def stalled(reason: str) -> Finding:
     if arguments.is_their_stall(reason):
         mitigation = "Undo what has changed, and it goes on by itself. Or accept its recorded arguments."

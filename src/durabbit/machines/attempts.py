@@ -6,6 +6,7 @@ from durabbit import extension
 from durabbit.extension import (
     CancellationToken,
     Catalog,
+    Codec,
     Connection,
     Route,
     TaskSpec,
@@ -44,11 +45,16 @@ class ActionExtension:
             name: getattr(self._context, name) for name in ("state", "command", "actor", "status", "error")
         }
 
-    def payload(self) -> Any:
-        """The command's payload. It has its declared type if this worker has the machine."""
+    @property
+    def payload_codec(self) -> Codec[Any]:
+        """The payload has its declared type if this worker has the machine."""
         machine = self._catalog.workflows.get(Route.parse(self._home).name)
         code = machine._code_ if isinstance(machine, Machine) else NO_CODE
-        return code.payload(self._context.payload_of).decode(self._context.payload, self._catalog.coding)
+        return code.payload(self._context.payload_of)
+
+    def payload(self) -> Any:
+        """The command's payload."""
+        return self.payload_codec.decode(self._context.payload, self._catalog.coding)
 
     def _unfired(self) -> ev.PassToken | None:
         return self._context.token if self.token and not self.token.cancelled else None

@@ -19,7 +19,7 @@ class Gauges:
         self._connection = connection
         self._activities = activities
         self._concurrency = settings.concurrency
-        self._routes = set(map(Route.parse, settings.activity_routes))
+        self._routes = {Route.parse(route).announced for route in settings.activity_routes}
         """Every route that has been reported, so that one that drains is set to zero."""
         self._have_hung: set[str] = set()
 

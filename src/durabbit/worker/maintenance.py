@@ -86,7 +86,7 @@ class Maintenance:
         info = Registration(
             host=socket.gethostname(),
             pid=os.getpid(),
-            routes=[*settings.run_routes, *settings.activity_routes],
+            routes=settings.announced_routes,
             started=self._started,
             seen=connection.clock.now(),
             slots=settings.concurrency,

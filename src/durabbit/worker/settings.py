@@ -38,12 +38,19 @@ class Settings:
     """In MiB."""
     run_routes: list[str]
     activity_routes: list[str]
+    """Here and in the next two, the plain routes and those that are reserved for its build."""
     deferred_routes: list[str]
     limited_routes: list[str]
     process_routes: frozenset[str]
     """Those of the three kinds above whose attempts each need an activity process."""
     forces_replays: bool = False
     """Whether to drop runs from memory between steps, as the test environment does."""
+
+    @property
+    def announced_routes(self) -> list[str]:
+        """What its registration names."""
+        plain = (route for route in self.activity_routes if not routes.Route.parse(route).build)
+        return [*self.run_routes, *plain]
 
     @property
     def pulled_routes(self) -> list[str]:
@@ -76,8 +83,15 @@ class Settings:
         if not served:
             raise ConfigurationError("queues is empty. Leave it out to serve all of the app's queues.")
 
+        own = builds.build_of(catalog, build)
+
         def routes_of(kind: str, names: Iterable[str]) -> list[str]:
-            return [routes.route(catalog.app, queue, kind, name) for name in names for queue in served]
+            return [
+                routes.route(catalog.app, queue, kind, name, reserved)
+                for name in names
+                for queue in served
+                for reserved in ([None] if kind == routes.RUNS else [None, own])
+            ]
 
         def counted(given: int | None, default: int, what: str) -> int:
             return default if given is None else count(given, what)
@@ -90,7 +104,7 @@ class Settings:
             grace=GRACE if grace is None else seconds(grace, "grace", zero=True),
             cache=CACHE if cache is None else count(cache, "cache", least=0),
             step_timeout=STEP_TIMEOUT if step_timeout is None else seconds(step_timeout, "step_timeout"),
-            build=builds.build_of(catalog, build),
+            build=own,
             activity_processes=counted(
                 activity_processes, max(_cores(), _FEWEST_PROCESSES), "activity_processes"
             ),

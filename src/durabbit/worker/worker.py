@@ -32,6 +32,7 @@ from durabbit.worker.activities.host import WorkerHost
 from durabbit.worker.activities.runner import enter_lifespans
 from durabbit.worker.activities.worker import ActivityWorker
 from durabbit.worker.agenda import Agendas
+from durabbit.worker.builds.rerouting import Rerouter
 from durabbit.worker.builds.watch import FleetWatch
 from durabbit.worker.deliveries import unpack
 from durabbit.worker.health import Health
@@ -70,10 +71,11 @@ class Worker:
         results, agendas = Results(), Agendas(connection.clock.now)
         extend = partial(catalog.extend_attempts, catalog, connection)
         self.activities = ActivityWorker(
-            catalog, connection, settings, client, self._resources, results, agendas.tasks, extend
+            catalog, connection, settings, client, self._resources, results, agendas.tasks, extend, self.watch
         )
         self.workflows = WorkflowWorker(catalog, connection, settings, self.activities, results, agendas.runs)
         self.sweeper = Sweeper(connection, settings, agendas, self.workflows, self.activities)
+        self.rerouter = Rerouter(connection, settings, self.watch, agendas.tasks)
         self.maintenance = Maintenance(catalog, connection, settings, self.workflows, self.activities)
         self.health = Health(connection, self.activities, self.maintenance)
 
@@ -131,6 +133,7 @@ class Worker:
         self._feeders.keep_running(self.maintenance.keep_registering)
         self._feeders.keep_running(self.maintenance.run)
         self._feeders.keep_running(self.watch.run)
+        self._feeders.keep_running(self.rerouter.run)
         log.info("worker for app %r is ready on queues %s", connection.app, ", ".join(settings.queues))
 
     async def _wind_down(self) -> None:
@@ -174,6 +177,8 @@ class Worker:
                 self.workflows.take_forwarded(hint)
             case ResultReceipt():
                 self.workflows.affinity.take_receipt(hint)
+            case TaskReady() if hint.route in self.activities.slots.routes:
+                self.activities.hear_of(hint)
             case RunReady() | QueryRequest() | TaskReady() if notifier.lease_on(hint.route) is None:
                 notifier.publish(hint)  # This worker is stopping, so another must take it.
             case RunReady():

@@ -11,8 +11,9 @@ import msgspec
 from msgspec import Raw
 
 from durabbit.errors import ConfigurationError, Error, InvalidPayload, PayloadTooLarge
-from durabbit.history.payloads import envelope, libraries, losses
+from durabbit.history.payloads import envelope, libraries
 from durabbit.history.payloads.coding import UNLIMITED, Coding
+from durabbit.history.payloads.losses import Loss, dropped_field
 from durabbit.history.payloads.notes import (
     SCALARS,
     Form,
@@ -32,6 +33,7 @@ from durabbit.history.payloads.shapes.untyped import RichJson
 T = TypeVar("T")
 
 _FRACTION = re.compile(rb"\d[.eE]")
+_ABOUT_A_FIELD = re.compile(r"(missing required|unknown) field `\w+`")
 _NOTES_ALLOWED = 4096
 """Beyond twice `max_payload`, which counts only the plain JSON."""
 
@@ -249,12 +251,17 @@ class Codec(Generic[T]):
         except (ValueError, msgspec.MsgspecError, zlib.error) as error:
             raise self._invalid(Misfit(str(error))) from None
 
-    def dropped_field(self, raw: Raw, coding: Coding) -> str | None:
-        """The path of the first field of a payload that `decode` passes over. It raises what that does."""
-        value = self.decode(raw, coding)
-        if self._scalar or self._untyped:
+    def first_loss(self, raw: Raw, coding: Coding, *, only_refusals: bool = False) -> Loss | None:
+        """What keeps a payload from decoding whole, if anything does."""
+        try:
+            value = self.decode(raw, coding)
+        except Exception as error:  # The classes' own checks run here, and may quote the value.
+            detail = f" ({field[0]})" if (field := _ABOUT_A_FIELD.search(str(error))) else ""
+            return Loss(f"{self.what} does not fit its annotation{detail}", is_refusal=True)
+        if only_refusals or self._scalar or self._untyped:
             return None
-        return losses.dropped_field(self._plan_for(coding).shape, envelope.form_in(bytes(raw)), value)
+        path = dropped_field(self._plan_for(coding).shape, envelope.form_in(bytes(raw)), value)
+        return Loss(f"{self.what} would lose `{path}`", is_refusal=False) if path else None
 
     def _rebuild(self, plan: _Plan, plain: Raw, notes: Raw) -> Any:
         note = envelope.read_notes(notes)

@@ -2,7 +2,6 @@
 
 import contextlib
 import inspect
-import re
 from collections.abc import Callable, Mapping, Sequence
 from itertools import repeat
 from typing import Any, get_type_hints
@@ -16,7 +15,6 @@ from durabbit.history.payloads.losses import Loss
 from durabbit.tokens import CancellationToken
 
 _TOKEN_ANNOTATIONS = (CancellationToken, CancellationToken | None)
-_ABOUT_A_FIELD = re.compile(r"(missing required|unknown) field `\w+`")
 _SUPPLIED = ". A decorator that supplies it must leave it out of its wrapper's `__signature__`."
 
 
@@ -91,21 +89,17 @@ class Signature:
             return positional, {}
         return positional, {name: self._codec_for(name).decode(raw, coding) for name, raw in kwargs.items()}
 
-    def first_loss(self, args: Sequence[Raw], kwargs: Mapping[str, Raw], coding: Coding) -> Loss | None:
+    def first_loss(
+        self, args: Sequence[Raw], kwargs: Mapping[str, Raw], coding: Coding, *, only_refusals: bool = False
+    ) -> Loss | None:
         """What keeps a stored call from decoding whole, if anything does. A refusal comes before a field."""
         try:
             codecs = [*self._bind(args, kwargs)[: len(args)], *map(self._codec_for, kwargs)]
         except InvalidPayload as error:
             return Loss(str(error), is_refusal=True)
-        loss = None
-        for codec, raw in zip(codecs, [*args, *kwargs.values()], strict=True):
-            try:
-                if (path := codec.dropped_field(raw, coding)) and loss is None:
-                    loss = Loss(f"{codec.what} would lose `{path}`", is_refusal=False)
-            except Exception as error:  # The classes' own checks run here, and may quote the value.
-                detail = f" ({field[0]})" if (field := _ABOUT_A_FIELD.search(str(error))) else ""
-                return Loss(f"{codec.what} does not fit its annotation{detail}", is_refusal=True)
-        return loss
+        pairs = zip(codecs, [*args, *kwargs.values()], strict=True)
+        losses = (codec.first_loss(raw, coding, only_refusals=only_refusals) for codec, raw in pairs)
+        return max(filter(None, losses), key=lambda loss: loss.is_refusal, default=None)
 
     def values(self, args: Sequence[Raw], kwargs: Mapping[str, Raw], coding: Coding) -> dict[str, Any]:
         """What each parameter gets in a stored call, or else its default."""

@@ -2,7 +2,6 @@
 
 from msgspec import structs
 
-from durabbit.connection import routes
 from durabbit.connection.batcher import Batcher
 from durabbit.connection.connection import Connection
 from durabbit.connection.messages import TaskReady
@@ -10,6 +9,7 @@ from durabbit.history import events as ev
 from durabbit.ports.store import Lease, Requeue, Settlement, Task
 from durabbit.worker.activities.leases import Claim
 from durabbit.worker.activities.outcome import Release, Retry, expiry_of
+from durabbit.worker.activities.placement import Leave, Placement
 from durabbit.worker.agenda import Agenda
 
 
@@ -19,9 +19,10 @@ class Completer:
     Each method returns False, and changes nothing, if another worker holds the task's lease.
     """
 
-    def __init__(self, connection: Connection, agenda: Agenda) -> None:
+    def __init__(self, connection: Connection, agenda: Agenda, placement: Placement) -> None:
         self._connection = connection
         self._agenda = agenda
+        self._placement = placement
         self._settle: Batcher[Settlement, bool] = Batcher(
             connection.background,
             connection.store.settle,
@@ -45,7 +46,8 @@ class Completer:
         note, due = retry.note, retry.due or retry.note.retry_at.timestamp()
         error = f"{note.failure.type}: {note.failure.message}"
         progress = structs.replace(claim.progress, retry=retry.state, last_error=error, items=retry.items)
-        if settled := await self._requeue(claim, due, ev.encode(progress), ev.encode(note)):
+        route = self._placement.route_after(claim)
+        if settled := await self._requeue(claim, route, due, ev.encode(progress), ev.encode(note)):
             wait = (note.retry_at - note.at).total_seconds()
             claim.log(note.attempt).warning(
                 "run %r: attempt %d of %s failed, and the next is in %.3g s: %s",
@@ -60,22 +62,31 @@ class Completer:
         if release.items:
             stepwise = claim.progress.stepwise or release.stepwise
             progress = ev.encode(structs.replace(claim.progress, items=release.items, stepwise=stepwise))
-        if settled := await self._requeue(claim, release.due or connection.clock.now(), progress, None):
-            connection.notifier.publish(TaskReady(claim.task.id, self._route_of(claim)), claim.spec.trace)
+        route, due = self._placement.route_after(claim), release.due or connection.clock.now()
+        if settled := await self._requeue(claim, route, due, progress, None):
+            self._placement.announce(TaskReady(claim.task.id, route), claim.spec.trace)
             if release.due and release.due > connection.clock.now():
                 self._agenda.expect(release.due)
         return settled
 
     async def snooze(self, task: Task, seconds: float) -> bool:
         """Put the task back for a while just as it was claimed, so that it holds no place under a limiter."""
-        requeue = Requeue(task.route, self._connection.clock.now() + seconds, task.progress, task.expires)
+        return await self._put_back(task, task.route, task.progress, seconds)
+
+    async def leave(self, task: Task, leave: Leave) -> bool:
+        """Put the task where another build finds it. Its timeouts run on as if it had not been claimed."""
+        if (settled := await self._put_back(task, *leave)) and not leave.pause:
+            self._placement.announce(TaskReady(task.id, leave.route))
+        return settled
+
+    async def _put_back(self, task: Task, route: str, progress: bytes | None, seconds: float) -> bool:
+        requeue = Requeue(route, self._connection.clock.now() + seconds, progress, task.expires)
         lease = Lease(task.id, task.fence, task.heartbeat)
         return await self._settle(Settlement(task.run_id, lease, requeue=requeue))
 
-    async def _requeue(self, claim: Claim, due: float, progress: bytes | None, note: bytes | None) -> bool:
-        requeue = Requeue(self._route_of(claim), due, progress, expiry_of(claim.call, claim.spec.issued, due))
+    async def _requeue(
+        self, claim: Claim, route: str, due: float, progress: bytes | None, note: bytes | None
+    ) -> bool:
+        requeue = Requeue(route, due, progress, expiry_of(claim.call, claim.spec.issued, due))
         lease = claim.lease(with_heartbeat=True)
         return await self._settle(Settlement(claim.task.run_id, lease, note, None, requeue))
-
-    def _route_of(self, claim: Claim) -> str:
-        return routes.of_activity(self._connection.app, claim.call)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, Protocol, TypeAlias
 
 from durabbit.connection.task_specs import TaskSpec
+from durabbit.history.payloads import Codec
 from durabbit.tokens import CancellationToken
 
 
@@ -25,6 +26,10 @@ class Extension(Protocol):
 
     def facts(self) -> dict[str, Any]:
         """Values for the public fields of `ActivityInfo`."""
+
+    @property
+    def payload_codec(self) -> Codec[Any]:
+        """What decodes the payload of the call's action context."""
 
     def payload(self) -> Any:
         """The value of `ActivityInfo.payload`."""

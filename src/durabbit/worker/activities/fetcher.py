@@ -28,6 +28,7 @@ from durabbit.ports.background import wait_or_timeout
 from durabbit.ports.store import Backlog, ClaimRequest, Due, Task
 from durabbit.ports.transport import Delivery
 from durabbit.worker.activities.claiming import Claimer
+from durabbit.worker.activities.placement import Placement
 from durabbit.worker.activities.slots import Slots
 from durabbit.worker.activities.turns import Turns
 from durabbit.worker.agenda import Agenda
@@ -47,7 +48,8 @@ _STALE_HINTS = 500
 class _Message(NamedTuple):
     """A delivery, with those of its hints that have not been claimed."""
 
-    delivery: Delivery
+    delivery: Delivery | None
+    """None for hints that were sent straight to this worker."""
     hints: deque[TaskReady]
     received: float
 
@@ -64,7 +66,13 @@ class Fetcher:
     """Knows what there is to claim, and claims it when the `ActivityWorker` asks."""
 
     def __init__(
-        self, connection: Connection, settings: Settings, slots: Slots, claimer: Claimer, agenda: Agenda
+        self,
+        connection: Connection,
+        settings: Settings,
+        slots: Slots,
+        claimer: Claimer,
+        agenda: Agenda,
+        placement: Placement,
     ) -> None:
         self.is_fetching = False
         self.is_behind = False
@@ -72,6 +80,7 @@ class Fetcher:
         self._slots = slots
         self._claimer = claimer
         self._agenda = agenda
+        self._placement = placement
         self._routes = dict.fromkeys(settings.activity_routes)
         self._named_routes = [*settings.activity_routes, *settings.deferred_routes]
         queues = settings.queues if settings.activity_routes else []
@@ -82,7 +91,7 @@ class Fetcher:
 
         self._is_paused = False
         self._messages: deque[_Message] = deque()
-        self._used_up: list[Delivery] = []
+        self._used_up: list[Delivery | None] = []
         self._stale = 0
         """How many tasks it has claimed from the store whose messages are still to come."""
 
@@ -92,7 +101,7 @@ class Fetcher:
         self._limiters = {route: Route.parse(route).limiter for route in settings.pulled_routes}
         self._all_limiters = dict.fromkeys(settings.activity_routes) | self._limiters
         self._turns = Turns(slots)
-        self._keeps_spare = len({Route.parse(route)[1::2] for route in settings.activity_routes}) > 1
+        self._keeps_spare = len({Route.parse(route).announced for route in settings.activity_routes}) > 1
         self._has_backlog = False
         self._backlog_hint: TaskReady | None = None
         self._backlog_alarm: Alarm | None = None
@@ -132,7 +141,8 @@ class Fetcher:
         finally:
             self.is_fetching, self._last_fetch = False, time.monotonic()
             while self._used_up:
-                self._connection.background.spawn(self._used_up.pop(0).ack())
+                if delivery := self._used_up.pop(0):
+                    self._connection.background.spawn(delivery.ack())
 
     def room(self, route: str) -> int:
         """How many more tasks of this route may start without taking a spare slot."""
@@ -186,8 +196,20 @@ class Fetcher:
         while self._messages:
             delivery, hints, _ = self._messages.popleft()
             for hint in hints:
-                self._connection.notifier.publish(hint)
-            await delivery.ack()
+                self._placement.announce(hint, elsewhere=True)
+            if delivery:
+                await delivery.ack()
+
+    def take_hint(self, hint: TaskReady) -> None:
+        """Take a hint that came by no queue. A worker that is behind cannot pause those, and drops them."""
+        if hint.route in self._limiters:
+            self._backlog_hint = hint
+            self.wake_backlog()
+        elif self.is_behind:
+            self.wake_backlog()
+        else:
+            self._messages.append(_Message(None, deque([hint]), time.monotonic()))
+            self.wake()
 
     def take_swept(self, due: Sequence[Due], *, more: bool) -> int:
         """Take the tasks that a sweep found, in place of the last sweep's, and count those that have room.
@@ -224,7 +246,7 @@ class Fetcher:
             if fits:
                 task_ids.append(task_id)
             else:
-                self._connection.notifier.publish(TaskReady(task_id, route))
+                self._placement.announce(TaskReady(task_id, route), elsewhere=True)
                 self._fall_behind()
         return task_ids
 
@@ -282,7 +304,7 @@ class Fetcher:
         self._turns.note_claim(
             route, len(tasks), time.monotonic(), ran_dry=len(tasks) < asked and not may_be_cut
         )
-        if route in self._routes:
+        if route in self._routes and not Route.parse(route).build:
             self._stale += len(tasks)
         return tasks
 
@@ -291,7 +313,7 @@ class Fetcher:
             self._drop_stale_hints()
         hint, self._backlog_hint = self._backlog_hint, None
         if hint and self._slots.room(hint.route) <= 0:  # The other workers must hear of what has filled this.
-            self._connection.notifier.publish(hint)
+            self._placement.announce(hint, elsewhere=True)
 
     async def _catch_up(self) -> None:
         """A transport may drop what comes during a pause, so the store is read once more after that."""
@@ -315,9 +337,20 @@ class Fetcher:
             if backlog.head and not request.count and request.next_start and request.next_start > backlog.now
         ]
         self._backlog_alarm = connection.clock.alarm(min(waits), self.wake_backlog) if waits else None
-        return [
+        ready = [
             each for each, request in zip(backlogs, requests, strict=True) if request.count or request.lost
         ]
+        return _without_overtakers(ready) if len(ready) > 1 else ready
+
+
+def _without_overtakers(backlogs: list[Backlog]) -> list[Backlog]:
+    """Of a limited activity's plain and reserved backlogs, only the earlier, lest one take every turn."""
+    first: dict[Route, Backlog] = {}
+    for backlog in sorted(backlogs, key=lambda each: (not each.lost, each.place or 0.0)):
+        route = Route.parse(backlog.route)
+        first.setdefault(route._replace(build=None) if route.limiter else route, backlog)
+    kept = {backlog.route for backlog in first.values()}
+    return [backlog for backlog in backlogs if backlog.route in kept]
 
 
 def _claim_request(backlog: Backlog, limiter: str | None, most: int) -> ClaimRequest:

@@ -25,6 +25,7 @@ from durabbit.errors import (
     AttemptTimeout,
     Error,
     HeartbeatTimeout,
+    InvalidPayload,
     PayloadTooLarge,
     RemoteError,
     WorkerLost,
@@ -231,7 +232,10 @@ class OutcomeRules:
         if self.activity is None:
             return retries.Retried()
         args = self.call.args if self.args is None else self.args
-        decoded = self.activity._signature_.decode(args, self.call.kwargs, self.coding)
+        try:
+            decoded = self.activity._signature_.decode(args, self.call.kwargs, self.coding)
+        except InvalidPayload:  # Any build judges a lost attempt, and leaves the next to one that can decode.
+            return retries.Retried(self.activity)
         return retries.Retried(self.activity, *decoded)
 
     def _fields(self, now: float, attempts: int | None = None) -> dict[str, Any]:

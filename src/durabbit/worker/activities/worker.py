@@ -18,6 +18,7 @@ code, comes due again when its lease ends, and the sweeper finds it.
 |          |       |       | it is a system task, or cancelled, or expired  | claimed  | `_claim_slotless` |
 |          |       |       | a claim that seemed to fail lands after all    | claimed  | `_start_late`     |
 | claimed  | yes   | yes   | this worker cannot read it                     | waiting  | `_snooze`         |
+|          |       |       | it is for another build                        | waiting  | `_leave`          |
 |          |       |       | it is a suspect, and others are on probation   | waiting  | `_execute`        |
 |          |       |       | it was lost beside other suspects              | waiting  | `_execute`        |
 |          |       |       | its attempt starts                             | running  | `_start`          |
@@ -70,12 +71,14 @@ from durabbit.worker.activities.extension import Extend
 from durabbit.worker.activities.fetcher import Fetcher
 from durabbit.worker.activities.leases import Claim, LeaseLost, Leases
 from durabbit.worker.activities.outcome import AttemptOutcome, Release, Retry, has_expired
+from durabbit.worker.activities.placement import Placement
 from durabbit.worker.activities.remote import RemoteAttempts, RemoteEnd
 from durabbit.worker.activities.renewer import Renewer
 from durabbit.worker.activities.slotless import Slotless
 from durabbit.worker.activities.slots import InHand, Slots
 from durabbit.worker.activities.suspects import SuspectAttempts, verdict
 from durabbit.worker.agenda import Agenda
+from durabbit.worker.builds.watch import FleetWatch
 from durabbit.worker.results import Results
 from durabbit.worker.settings import Settings
 from durabbit.worker.system_tasks import SystemTask
@@ -97,17 +100,19 @@ class ActivityWorker:
         results: Results,
         agenda: Agenda,
         extend: Extend,
+        watch: FleetWatch,
     ) -> None:
         self.accepting = True
         self.leases = Leases(connection, settings.lease)
         self._claimer = Claimer(connection, self.leases, settings)
         self.slots, self.slotless = Slots(settings), Slotless(self._claimer, settings.run_routes)
-        self.fetcher = Fetcher(connection, settings, self.slots, self._claimer, agenda)
+        self.placement = Placement(catalog, connection, settings, watch)
+        self.fetcher = Fetcher(connection, settings, self.slots, self._claimer, agenda, self.placement)
         self.renewer = Renewer(connection, self.leases, self._claimer, settings.lease)
         self._suspects = SuspectAttempts(connection, self.leases, settings.lease)
         self.executor = Executor(catalog, connection.clock, self.leases, client, resources)
         self.remote = RemoteAttempts(catalog, connection, self.leases)
-        self._completer = Completer(connection, agenda)
+        self._completer = Completer(connection, agenda, self.placement)
         self._catalog = catalog
         self._connection = connection
         self._settings = settings
@@ -226,7 +231,7 @@ class ActivityWorker:
         """Start a committed task if it was reserved, and otherwise tell the fleet of it."""
         if new.holder is None:
             if announce:
-                self._connection.notifier.publish(TaskReady(new.id, new.route), spec.trace)
+                self.placement.announce(TaskReady(new.id, new.route), spec.trace)
                 if self.fetcher.is_behind:
                     self.fetcher.wake()
             if new.expires:
@@ -261,6 +266,13 @@ class ActivityWorker:
             else:
                 await fetcher.wait()
         await fetcher.give_back()
+
+    def hear_of(self, hint: TaskReady) -> None:
+        """Take the hint of a task that is reserved for this worker's build."""
+        if self.accepting:
+            self.fetcher.take_hint(hint)
+        else:
+            self.placement.announce(hint, elsewhere=True)
 
     def claim_without_slot(self, task_id: str) -> asyncio.Future[None]:
         """Claim and start a task on its run's route, in its run's turn. The future waits for one claim."""
@@ -331,6 +343,9 @@ class ActivityWorker:
         in_slot = self._take(claim, task.run_id)
         try:
             self.leases.hold(claim)
+            if in_slot and not self.placement.takes(claim):
+                self._close_after(claim, self._leave)
+                return
             is_local = type(job) is ev.ActivityScheduled and not job.chunk and not self.remote.peer_for(claim)
             is_suspect = task.lost or claim.progress.suspicion
             if not is_local or is_suspect or claim.extension or claim.lost or now >= claim.held_until:
@@ -365,6 +380,14 @@ class ActivityWorker:
             self._close(claim)
         else:
             self._close_after(claim, partial(self._completer.complete, reply=reply))
+
+    async def _leave(self, claim: Claim) -> None:
+        """Leave a task to another build, unless a fresh view of the fleet shows that it is for this one."""
+        if leave := await self.placement.leave(claim):
+            self.leases.drop(claim)  # It may be claimed again before the store answers.
+            await self._completer.leave(claim.task, leave)
+        else:
+            await self._process(claim)
 
     async def _process(self, claim: Claim) -> None:
         """Process a system task, a remote activity, a chunk, a suspect, or one that must ask the store."""

@@ -10,7 +10,7 @@ from opentelemetry.trace import Span
 from durabbit.connection import routes, task_specs
 from durabbit.connection.messages import Answer
 from durabbit.connection.routes import Route
-from durabbit.connection.task_specs import CloseTask, Job, TaskSpec
+from durabbit.connection.task_specs import Caller, CloseTask, Job, TaskSpec
 from durabbit.definitions.retries import Policy
 from durabbit.errors import RunClosed
 from durabbit.history import events as ev
@@ -62,6 +62,7 @@ class StepCommit:
         generation: int,
         arrivals: Sequence[ev.Event],
         now: datetime,
+        caller: Caller,
     ) -> None:
         """It is made before the code is fed the arrivals, and filled afterwards."""
         self.app = app
@@ -81,6 +82,7 @@ class StepCommit:
         self.openings: tuple[Span, ...] = ()
         """The spans that begin a trace. They are ended, and so exported, only if the step is committed."""
         self._route = route
+        self._caller = caller
         self._generation = generation
         self._after_grace = 0.0
         self._backlogs: tuple[str, ...] = ()
@@ -199,6 +201,7 @@ class StepCommit:
             job=job,
             trace=started.trace,
             worker=self.step.worker,
+            caller=self._caller if isinstance(job, ev.ActivityScheduled) else None,
         )
         task = NewTask(
             id=task_specs.task_id(self.step.run_id, number),

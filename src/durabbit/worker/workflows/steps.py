@@ -489,7 +489,10 @@ class Stepper:
     def _begin(self, run: CachedRun, step: Step, arrivals: Sequence[ev.Event], now: datetime) -> StepCommit:
         assert run.execution is not None
         connection, step.worker = self._connection, self.address
-        return StepCommit(connection.app, run.execution, step, run.route, run.generation, arrivals, now)
+        caller = self._activities.placement.caller
+        return StepCommit(
+            connection.app, run.execution, step, run.route, run.generation, arrivals, now, caller
+        )
 
     def _fill(self, commit: StepCommit, progress: StepProgress, after_grace: float) -> None:
         workflow = self._catalog.workflows[commit.execution.started.workflow]
@@ -499,6 +502,8 @@ class Stepper:
         """Claim the tasks that this worker can begin at once, and put in the backlog those that must wait."""
         for new in tasks:
             task, run_id = new.task, commit.step.run_id
+            if new.needs_slot and not (placement := self._activities.placement).is_alone:
+                placement.place(task, new.spec, starts_here=new.starts_here)
             if new.starts_here and (until := self._activities.reserve(run_id, task, slot=new.needs_slot)):
                 task.holder, task.due = self._connection.address, until
             elif new.beyond_broker:

@@ -1,0 +1,209 @@
+"""Puts each activity's task where the right builds find it, when a fleet runs several.
+
+A task is on its *plain* route while every build that lives there may take it, and is otherwise *reserved* for
+one of them. No queue of the broker belongs to a build, so its hint goes straight to a worker. A view of the
+fleet can be stale, and builds come and go while a task waits. So a worker checks each task of another build
+that it claims, and *leaves* one that is not for it, with no attempt charged.
+"""
+
+import random
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
+
+from msgspec import Raw, structs
+
+from durabbit.connection import routes
+from durabbit.connection.connection import Connection
+from durabbit.connection.fleet import BEFORE_BUILDS
+from durabbit.connection.messages import TaskReady
+from durabbit.connection.routes import Route
+from durabbit.connection.task_specs import Caller, TaskSpec
+from durabbit.definitions.catalog import Catalog
+from durabbit.history import events as ev
+from durabbit.ports.store import NewTask, StoredBuild
+from durabbit.worker.activities.leases import Claim
+from durabbit.worker.activities.outcome import has_expired
+from durabbit.worker.builds.takers import takers
+from durabbit.worker.builds.watch import FleetWatch
+from durabbit.worker.settings import Settings
+
+_PLAIN_PAUSE = 1.0
+"""Only the plain route leads to the workers from before builds, and any worker may claim a task there."""
+
+
+class Leave(NamedTuple):
+    """Where a task goes that this worker has claimed and does not attempt."""
+
+    route: str
+    progress: bytes | None
+    pause: float
+
+
+class Placement:
+    """Applies the rule in `takers` to the tasks that a worker issues, claims and puts back."""
+
+    def __init__(
+        self, catalog: Catalog, connection: Connection, settings: Settings, watch: FleetWatch
+    ) -> None:
+        self._catalog = catalog
+        self._connection = connection
+        self._watch = watch
+        self._build = settings.build
+        self._routes = frozenset(settings.activity_routes)
+        self._looked_for: set[str] = set()
+        """The callers for whose workers the fleet has been read anew."""
+        self._logged: set[tuple[str, str]] = set()
+
+    @property
+    def caller(self) -> Caller:
+        """What the tasks that this worker issues say of it."""
+        return Caller(self._build, self._watch.own.first_seen)
+
+    @property
+    def is_alone(self) -> bool:
+        """Whether no other build has a worker, so that every route is plain."""
+        builds = self._watch.fleet.builds
+        return len(builds) == (self._build in builds)
+
+    # Tasks that are issued or put back
+
+    def place(self, task: NewTask, spec: TaskSpec, *, starts_here: bool) -> None:
+        """Reserve a new task for a build, if one that lives on its route must not have it."""
+        if build := self._reserved_for(Route.parse(task.route), spec, (), prefers_own=starts_here):
+            task.route = str(Route.parse(task.route)._replace(build=build))
+            task.due = spec.issued  # The one worker that hears of it may be full, while another is idle.
+
+    def route_after(self, claim: Claim) -> str:
+        """The route on which a task waits for its next attempt."""
+        plain = routes.of_activity(self._connection.app, claim.call)
+        if self.is_alone:
+            return plain
+        route, left = Route.parse(plain), claim.progress.left.keys() - {self._build}
+        return str(route._replace(build=self._reserved_for(route, claim.spec, left)))
+
+    def announce(self, hint: TaskReady, trace: ev.Carrier | None = None, *, elsewhere: bool = False) -> None:
+        """Tell the workers that serve a task's route of it. A sweep finds a task that none hears of."""
+        notifier = self._connection.notifier
+        if routes.RESERVED not in hint.route or not (route := Route.parse(hint.route)).build:
+            notifier.publish(hint, trace)
+            return
+        addresses = self._watch.fleet.addresses(route.build, str(route.announced))
+        if others := [each for each in addresses if not elsewhere or each != notifier.address]:
+            notifier.send(self._one_of(others), hint, trace)
+
+    # Tasks that are claimed
+
+    def takes(self, claim: Claim) -> bool:
+        """Whether a task in a slot is surely for this worker. If not, `leave` decides."""
+        caller = claim.spec.caller
+        if (caller and caller.name == self._build) or not self._would_start(claim):
+            return True
+        if caller and caller.name not in self._watch.fleet.builds and caller.name not in self._looked_for:
+            return False
+        return self._is_taker(claim) and self._loss(claim) is None
+
+    async def leave(self, claim: Claim) -> Leave | None:
+        """Where the task goes, by a fresh view of the fleet, or None if it is for this worker after all."""
+        await self._watch.refresh()
+        caller, route = self._caller_of(claim.spec), Route.parse(claim.task.route)
+        self._looked_for.add(caller.name)
+        is_taker = self._is_taker(claim)
+        loss = self._loss(claim) if is_taker else None
+        if (is_taker and loss is None) or not self._would_start(claim):
+            return None
+        live = self._live_on(route)
+        names, left, progress = [build.name for build in live], claim.progress.left, claim.stored_progress
+        if loss:
+            left = {name: why for name, why in left.items() if name in names} | {self._build: loss}
+            progress = ev.encode(structs.replace(claim.progress, left=left))
+        if not (able := takers(live, caller, left)):
+            self._log_once(claim, caller, loss)
+        build = self._choose(route, able) if able else routes.nobody_among(names)
+        return Leave(str(route._replace(build=build)), progress, 0 if build else _PLAIN_PAUSE)
+
+    def _would_start(self, claim: Claim) -> bool:
+        """Any build may end a task, or take up a request that another has sent."""
+        task = claim.task
+        if claim.cancelled or task.lost or has_expired(task, self._connection.clock.now()):
+            return False
+        return not claim.sent
+
+    def _is_taker(self, claim: Claim) -> bool:
+        """That its build has left the task before does not count, since it is about to look for itself."""
+        if self.is_alone:
+            return True
+        live, left = self._live_on(Route.parse(claim.task.route)), claim.progress.left.keys() - {self._build}
+        return self._build in takers(live, self._caller_of(claim.spec), left)
+
+    def _loss(self, claim: Claim) -> str | None:
+        """Why this code must not have the call. A field that an older caller sends was removed on purpose."""
+        call, coding = claim.call, self._catalog.coding
+        signature = self._catalog.activities[call.name]._signature_
+        is_older = self._watch.own.first_seen < self._caller_of(claim.spec).first_seen
+        for args in _arguments_to_come(claim):
+            if loss := signature.first_loss(args, call.kwargs, coding, only_refusals=not is_older):
+                return loss.text
+        if claim.extension and (context := call.action_context):
+            codec = claim.extension.payload_codec
+            if loss := codec.first_loss(context.payload, coding, only_refusals=not is_older):
+                return loss.text
+        return None
+
+    def _log_once(self, claim: Claim, caller: StoredBuild, loss: str | None) -> None:
+        if (key := (claim.call.name, caller.name)) not in self._logged:
+            self._logged.add(key)
+            claim.log().warning(
+                "run %r: %s waits for a worker that can decode its call: %s. Start a worker whose code "
+                "fits the caller's. Other calls that wait likewise are not logged.",
+                *(claim.spec.id, claim.call.name, loss),
+            )
+
+    # The choice of a build
+
+    def _reserved_for(
+        self, route: Route, spec: TaskSpec, left: Collection[str], *, prefers_own: bool = False
+    ) -> str | None:
+        live = self._live_on(route)
+        if len(able := takers(live, self._caller_of(spec), left)) == len(live):
+            return None
+        return self._build if prefers_own and self._build in able else self._choose(route, able)
+
+    def _choose(self, route: Route, builds: list[str]) -> str | None:
+        """One of these builds, by their slots. None stands for the workers from before builds."""
+        if len(named := [*filter(None, builds)]) < 2:
+            return named[0] if named else None
+        fleet, announced = self._watch.fleet, str(route.announced)
+        addresses = [address for build in named for address in fleet.addresses(build, announced)]
+        return fleet.workers[self._one_of(addresses)].build
+
+    def _one_of(self, addresses: list[str]) -> str:
+        if len(addresses) == 1:
+            return addresses[0]
+        workers, avoids = self._watch.fleet.workers, self._connection.notifier.avoids
+        addresses = [each for each in addresses if not avoids(each)] or addresses
+        return random.choices(addresses, [workers[each].slots for each in addresses])[0]
+
+    def _live_on(self, route: Route) -> list[StoredBuild]:
+        """This worker counts even if it has withdrawn, or its registration has lapsed."""
+        live = self._watch.fleet.builds_on(announced := str(route.announced))
+        if announced in self._routes and all(build.name != self._build for build in live):
+            live.append(self._watch.own)
+        return live
+
+    def _caller_of(self, spec: TaskSpec) -> StoredBuild:
+        """A task that names no caller is from before builds."""
+        if (caller := spec.caller) is None:
+            return BEFORE_BUILDS
+        known = self._watch.fleet.builds.get(caller.name)
+        return known or StoredBuild(caller.name, caller.first_seen, caller.first_seen)
+
+
+def _arguments_to_come(claim: Claim) -> Iterator[list[Raw]]:
+    """The positional arguments of the call, or of each item of a chunk that has not ended."""
+    call, items = claim.call, claim.progress.items
+    if call.chunk is None:
+        yield call.args
+        return
+    for index, item in enumerate(call.chunk.items):
+        if not items or items[index].end is None:
+            yield [item, *call.args]

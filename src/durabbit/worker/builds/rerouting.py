@@ -1,0 +1,64 @@
+"""Moves the tasks that wait on a route which no worker serves: that of a build that is gone, or of nobody."""
+
+import asyncio
+
+from durabbit.connection import routes
+from durabbit.connection.connection import Connection
+from durabbit.connection.routes import Route
+from durabbit.ports.background import wait_or_timeout
+from durabbit.worker.agenda import Agenda
+from durabbit.worker.builds.watch import MIXED_PERIOD, PERIOD, FleetWatch
+from durabbit.worker.settings import Settings
+
+_MOVED_AT_ONCE = 1000
+
+
+class Rerouter:
+    """Moves whole routes, and reads no task. Whoever claims one next decides anew who should have it."""
+
+    def __init__(self, connection: Connection, settings: Settings, watch: FleetWatch, agenda: Agenda) -> None:
+        self._connection = connection
+        self._watch = watch
+        self._agenda = agenda
+        self._grace = settings.grace
+        self._is_new = True
+
+    async def run(self) -> None:
+        """Look whenever the builds change, and now and then, for ever."""
+        loop, alert_until = asyncio.get_running_loop(), 0.0
+        while True:
+            change = self._watch.next_change
+            is_alert = await self.move() or self._watch.fleet.is_mixed or loop.time() < alert_until
+            await wait_or_timeout(change, MIXED_PERIOD if is_alert else PERIOD)
+            if change.is_set():  # A worker that has withdrawn releases its tasks when its grace ends.
+                alert_until = loop.time() + self._grace + PERIOD
+
+    async def move(self) -> bool:
+        """Move what is stranded, and say whether any task was on a reserved route."""
+        store = self._connection.store
+        found = map(Route.parse, await store.task_routes(self._connection.app))
+        reserved = [route for route in found if route.build]
+        if any(map(self._destination, reserved)):
+            await self._watch.refresh()
+            for route in reserved:
+                while (to := self._destination(route)) and (
+                    moved := await store.reroute(str(route), str(to), _MOVED_AT_ONCE)
+                ):
+                    self._agenda.sweep_now()
+                    if moved < _MOVED_AT_ONCE:
+                        break
+        self._is_new = False
+        return bool(reserved)
+
+    def _destination(self, route: Route) -> Route | None:
+        """The plain route is open to the workers from before builds, so a build is named while they live."""
+        fleet, own, announced = self._watch.fleet, self._watch.own.name, str(route.announced)
+        live = [build.name for build in fleet.builds_on(announced)]
+        if not live or route.build in live:
+            return None
+        newest = next(filter(None, live), None)
+        if not route.is_for_nobody:
+            return route._replace(build=newest if "" in live else None)
+        if self._is_new and fleet.addresses(own, announced) == [self._connection.address]:
+            return route._replace(build=own)  # It may be back with a library that it lacked.
+        return route._replace(build=newest) if newest and route.build != routes.nobody_among(live) else None
