@@ -33,6 +33,7 @@ PAGES = {
     "machine": "run?id=claim-77",
     "signal": "run?id=order-1043&act=signal",
     "schedules": "schedules",
+    "builds": "builds",
     "workers": "workers",
 }
 PUBLISHED = [("stuck", "light", "dashboard"), ("runs", "dark", "dashboard-runs")]

@@ -155,6 +155,7 @@ async def as_newest(
         with contextlib.suppress(ConnectionError):
             for path in builds.homes_of(worker.client._catalog_):
                 lifeline.sendall(msgspec.json.encode(os.fsencode(path)) + b"\n")
+        log.info("build %r is the newest, until its source changes", worker.watch.own.name)
         yield worker
 
 
