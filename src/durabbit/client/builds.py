@@ -49,15 +49,16 @@ class NeedingRun:
 
 async def listed(survey: Survey) -> list[BuildInfo]:
     """The builds that have workers or are needed, newest first."""
-    found = []
+    found, unjudged = [], await survey.count_unjudged()
     for name, build in survey.known.items():
         counts = survey.counts_needing(name)
+        needed_by = sum(each.count for each in counts)
         if counts or name in survey.fleet.builds:
             info = BuildInfo(
                 name=name or None,
                 workers=sum(worker.build == name for worker in survey.fleet.workers.values()),
-                needed_by=sum(each.count for each in counts),
-                unjudged=await survey.count_unjudged(name),
+                needed_by=needed_by,
+                unjudged=min(unjudged[name], needed_by),  # The two were not read at one instant.
                 pinned=sum(each.count for each in counts if each.pinned),
                 first_seen=ev.moment(build.first_seen) if build.first_seen else None,
             )
@@ -69,7 +70,7 @@ async def runs_needing(survey: Survey, build: str, after: str = "") -> AsyncIter
     """The runs that need the build and whose run id is above `after`, oldest first."""
     async for run in survey.runs_needing(build, after):
         which = run.id, run.run_id, run.workflow, Status(run.status)
-        if (judge := survey.judge_of(build, run)) is None:
+        if (judge := survey.judge_of(run)) is None:
             yield NeedingRun(*which, "pinned" if run.pinned else "no newer build", None, None)
         elif refusal := refusals.read(run.refusals, run.base).get(judge):
             yield NeedingRun(*which, "differs", judge, refusal.difference)

@@ -1,6 +1,7 @@
 """Which builds an app's open runs need, and the rollback that changes their order."""
 
 import re
+from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable
 from dataclasses import dataclass
 from functools import partial
@@ -67,33 +68,33 @@ class Survey:
     def counts_needing(self, build: str) -> list[RunCount]:
         return [each for each in self.counts if self.need_of(each) == build]
 
-    def judge_of(self, build: str, run: RunCount | StoredRun) -> str | None:
-        """The build whose verdict could end the run's need of this one."""
-        return None if run.pinned else next(iter(self.newer(build, run.route)), None)
+    def judge_of(self, run: RunCount | StoredRun) -> str | None:
+        """The newer build whose verdict could end a run's need of its build, if there is one."""
+        if run.pinned or (needed := self.need_of(run)) is None:
+            return None
+        return next(iter(self.newer(needed, run.route)), None)
 
-    async def count_unjudged(self, build: str) -> int:
-        """How many of the runs that need the build still lack a verdict. Only their rows can tell."""
-        counts = [each for each in self.counts_needing(build) if self.judge_of(build, each)]
-        found = 0
-        async for run in self._runs(build, counts, ""):
-            judge = self.judge_of(build, run)
-            found += judge is not None and judge not in refusals.read(run.refusals, run.base)
-        return min(found, sum(each.count for each in counts))  # Runs have moved since they were counted.
+    async def count_unjudged(self) -> Counter[str | None]:
+        """By the build that they need, the runs that their judge has yet to try. Only their rows can tell."""
+        found = Counter[str | None]()
+        async for run in _merged(self._unjudged(self.counts), ""):
+            if (judge := self.judge_of(run)) and judge not in refusals.read(run.refusals, run.base):
+                found[self.need_of(run)] += 1
+        return found
 
-    def runs_needing(self, build: str, after: str = "") -> AsyncIterator[StoredRun]:
+    async def runs_needing(self, build: str, after: str = "") -> AsyncIterator[StoredRun]:
         """The runs that need the build and whose run id is above `after`, oldest first."""
-        return self._runs(build, self.counts_needing(build), after)
-
-    async def _runs(self, build: str, counts: list[RunCount], after: str) -> AsyncIterator[StoredRun]:
-        store, app = self.connection.store, self.connection.app
-        # Where there is a judge, the store can leave out the runs that fit it, which are often nearly all.
-        judges = {judge for each in counts if (judge := self.judge_of(build, each))}
-        sources: list[_Pages] = [partial(store.unjudged_runs, app, judge) for judge in judges]
-        if not all(self.judge_of(build, each) for each in counts):
-            sources.append(partial(store.runs_of_build, app, build or None))
-        async for run in _merged(_rows(pages, status, after) for pages in sources for status in _OPEN):
+        sources = self._unjudged(counts := self.counts_needing(build))
+        if not all(map(self.judge_of, counts)):
+            sources.append(partial(self.connection.store.runs_of_build, self.connection.app, build or None))
+        async for run in _merged(sources, after):
             if self.need_of(run) == build:
                 yield run
+
+    def _unjudged(self, counts: list[RunCount]) -> list[_Pages]:
+        """The store leaves out the runs that fit their judge, which are often nearly all."""
+        judges = set(filter(None, map(self.judge_of, counts)))
+        return [partial(self.connection.store.unjudged_runs, self.connection.app, each) for each in judges]
 
 
 async def _rows(pages: _Pages, status: str, after: str) -> AsyncIterator[StoredRun]:
@@ -105,8 +106,9 @@ async def _rows(pages: _Pages, status: str, after: str) -> AsyncIterator[StoredR
         after = page[-1].run_id
 
 
-async def _merged(streams: Iterable[AsyncIterator[StoredRun]]) -> AsyncIterator[StoredRun]:
-    """In the order of their run ids, which each stream has, and each run once."""
+async def _merged(sources: list[_Pages], after: str) -> AsyncIterator[StoredRun]:
+    """The sources' open runs in the order of their run ids, and each once."""
+    streams = [_rows(pages, status, after) for pages in sources for status in _OPEN]
     heads = {stream: run for stream in streams if (run := await anext(stream, None))}
     last = None
     while heads:
