@@ -1,5 +1,6 @@
 """Says what keeps old builds from being stopped."""
 
+from collections import Counter
 from collections.abc import AsyncIterator, Iterable
 from dataclasses import dataclass
 from typing import Self
@@ -58,31 +59,38 @@ class Retirement:
                     f"build {quoted(ahead[0])} is newer than {newest!r}, "
                     f"until you run `durabbit builds rollback {newest}`"
                 ]
-        return [each for name in old async for each in self._obstacles_of(survey, name)]
+        tasks = Counter[Route]()
+        for each in await connection.store.count_tasks(connection.app):
+            tasks[Route.parse(each.route)] += each.waiting + each.held
+        return [each for name in old async for each in self._obstacles_of(name, survey, tasks)]
 
-    async def _obstacles_of(self, survey: Survey, build: str) -> AsyncIterator[str]:
-        subject, store = f"build {quoted(build)}", survey.connection.store
+    async def _obstacles_of(self, build: str, survey: Survey, tasks: Counter[Route]) -> AsyncIterator[str]:
+        subject, order = f"build {quoted(build)}", [*survey.known]
         if runs := sum(each.count for each in survey.counts_needing(build)):
             yield f"{subject} is needed by {runs} run{'s' * (runs > 1)}"
-        served = _routes_of(survey, [build])
-        order = [*survey.known]
-        taken_over = _routes_of(survey, order[: order.index(build)]) if served else set()
+        if not (served := _routes_of(survey, [build])):
+            return
+        for name in sorted({route.name for route in tasks if route.build == build}):
+            yield f"{subject} has calls of activity {name!r} that are reserved for it"
+        taken_over = _routes_of(survey, order[: order.index(build)])
         queues = {each.queue for each in served} - {each.queue for each in taken_over} - self.dropped_queues
         for queue in sorted(queues):
             yield f"{subject} serves queue {queue!r}, and no newer build does"
         # New code may drop a workflow or an activity, but not while work waits for it.
-        if dropped := {each for each in served - taken_over if each.queue not in queues}:
-            tasks = await store.count_tasks(survey.connection.app)
-            busy = {Route.parse(each.route).announced for each in tasks} & dropped
-            begun, horizon = (
-                {each.route for each in survey.counts},
-                survey.connection.clock.now() + MAX_SECONDS,
-            )
-            for route in (each for each in dropped if each.kind == routes.RUNS and not runs):
-                if str(route) in begun or await store.due_runs([str(route)], horizon, 1):
-                    busy.add(route)
-            for route in sorted(busy):
+        with_tasks = {route.announced for route in tasks}
+        for route in sorted(each for each in served - taken_over if each.queue not in queues):
+            if route in with_tasks or (not runs and await _has_runs(survey, route)):
                 yield f"{subject} has work for {route.noun} {route.name!r}, which no newer build knows"
+
+
+async def _has_runs(survey: Survey, route: Route) -> bool:
+    """A run that has not begun is not counted, but is due some time."""
+    if route.kind != routes.RUNS:
+        return False
+    if any(each.route == str(route) for each in survey.counts):
+        return True
+    connection = survey.connection
+    return bool(await connection.store.due_runs([str(route)], connection.clock.now() + MAX_SECONDS, 1))
 
 
 def _routes_of(survey: Survey, names: list[str]) -> set[Route]:

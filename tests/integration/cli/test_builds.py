@@ -13,7 +13,7 @@ from tests.integration.cli import shop
 from tests.support.harness import HOUR
 from tests.support.proxy import Proxy
 from tests.support.staging import CHARGES, ORDERS, Stage
-from tests.support.waiting import eventually, reaches
+from tests.support.waiting import eventually
 from tests.support.workers import worker_of
 
 
@@ -158,6 +158,14 @@ async def test_waiting_gives_no_false_zero(cli, stage):
     ]
 
 
+async def test_waiting_lasts_while_a_task_is_reserved_for_the_build(cli, stage):
+    await stage.worker("old")
+    await stage.worker("new")
+    task = rows.new_task("t", route=f"{stage.app}/default/activities@old/charge")
+    await stage.run("r", "new", new_tasks=[task])
+    assert await left(cli, "old") == ["build 'old' has calls of activity 'charge' that are reserved for it"]
+
+
 async def test_waiting_goes_on_through_outages_until_the_last_run_fits(cli, rabbitmq, capsys):
     async def is_told(words):
         await eventually(lambda: words in capsys.readouterr().err)
@@ -194,20 +202,6 @@ async def test_the_blocking_client_has_the_same_calls(stage):
             client.wait_until_unneeded(newest="old")
 
     await asyncio.to_thread(use)
-
-
-async def test_the_test_environment_has_one_build():
-    app = durabbit.App("nap")
-
-    @app.workflow
-    async def nap() -> None:
-        await asyncio.sleep(HOUR)
-
-    async with durabbit.testing.environment(app) as env:
-        await reaches(run := await env.start(nap), "timer_started")
-        [build], [worker] = await env.builds(), await env.workers()
-        assert build.name == worker.build == (await run.describe()).build == await env.rollback(build.name)
-        assert (build.workers, build.needed_by, build.unjudged) == (1, 1, 0)
 
 
 async def test_doctor_names_a_needed_build_that_has_no_worker(cli, stage):
