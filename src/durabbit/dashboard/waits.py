@@ -123,8 +123,8 @@ def _of_activity(activity: description.PendingActivity, task: Task, fleet: Fleet
         until = "Its lease ends", ev.moment(task.due)
     elif not fleet.serves(task.route):
         detail, concern = f"No worker serves it on queue {activity.queue}.", Concern.BLOCKED
-    elif Route.parse(task.route).is_for_nobody:
-        detail, concern = "It waits for a build that can decode its arguments.", Concern.BLOCKED
+    elif left := description.undecodable([task]):
+        detail, concern = left[0].message, Concern.BLOCKED
     elif activity.retry_at:
         detail, until = f"Attempt {activity.attempt - 1} failed.", ("Next attempt", activity.retry_at)
     elif task.cancelled:
