@@ -28,7 +28,7 @@ class CloseTask(Struct, tag_field="kind", tag="wind_up", omit_defaults=True):
 Job: TypeAlias = ev.ActivityScheduled | ev.ChildScheduled | ev.SignalSent | ev.CancelSent | CloseTask
 
 
-class Caller(Struct, frozen=True, array_like=True, gc=False):
+class Caller(Struct, frozen=True, gc=False):
     """The build whose code has called an activity."""
 
     name: str

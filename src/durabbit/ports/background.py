@@ -150,3 +150,9 @@ async def wait_or_timeout(event: asyncio.Event, timeout: float) -> None:
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(timeout):
             await event.wait()
+
+
+def ignore_outcome(future: asyncio.Future[Any]) -> None:
+    """A callback for a future that nobody awaits, whose error or cancellation needs no report."""
+    if not future.cancelled():
+        future.exception()

@@ -23,7 +23,7 @@ from durabbit.connection.notifier import RunHeld
 from durabbit.definitions import declarations
 from durabbit.definitions.catalog import Catalog
 from durabbit.errors import Unavailable
-from durabbit.ports.background import Background
+from durabbit.ports.background import Background, ignore_outcome
 from durabbit.ports.transport import Delivery
 from durabbit.telemetry import metrics
 from durabbit.telemetry.logs import log
@@ -186,11 +186,11 @@ class Worker:
             case QueryRequest():
                 self.workflows.query(hint)
             case FleetChanged():
-                self.watch.refresh().add_done_callback(asyncio.Future.exception)
+                self.watch.refresh().add_done_callback(ignore_outcome)
             case CancelTask():
                 self.activities.cancel(hint)
             case TaskReady():
-                self.activities.claim_without_slot(hint.task_id).add_done_callback(asyncio.Future.exception)
+                self.activities.claim_without_slot(hint.task_id).add_done_callback(ignore_outcome)
 
     def _on_delivery(self, delivery: Delivery) -> None:
         if (hints := unpack(self._connection, delivery)) is not None and not self._halted:

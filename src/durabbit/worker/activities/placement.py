@@ -119,7 +119,8 @@ class Placement:
         if not (able := takers(live, caller, left)):
             self._log_once(claim, caller, loss)
         build = self._choose(route, able) if able else routes.nobody_among(names)
-        return Leave(str(route._replace(build=build)), progress, 0 if build else _PLAIN_PAUSE)
+        pause = 0 if build else _PLAIN_PAUSE * (1 + random.random())  # Chance decides whose sweep is first.
+        return Leave(str(route._replace(build=build)), progress, pause)
 
     def _would_start(self, claim: Claim) -> bool:
         """Any build may end a task, or take up a request that another has sent."""

@@ -18,7 +18,6 @@ probation doubles with each loss, so an activity that is slow to kill is caught 
 A call that holds the GIL stops its worker's renewals, so a suspect's third execution has a long lease.
 """
 
-import asyncio
 import math
 import random
 from collections.abc import Awaitable, Callable
@@ -32,6 +31,7 @@ from durabbit.connection.task_specs import Suspicion, Trial
 from durabbit.errors import WorkerLost
 from durabbit.history import events as ev
 from durabbit.history.failures import Failure
+from durabbit.ports.background import ignore_outcome
 from durabbit.worker.activities.leases import Claim, Leases
 from durabbit.worker.activities.outcome import AttemptOutcome, Release, Retry
 
@@ -112,7 +112,7 @@ class SuspectAttempts:
     def _begin_probation(self, claim: Claim) -> None:
         def end() -> None:
             del self._on_probation[claim]
-            self._review(claim).add_done_callback(asyncio.Future.exception)
+            self._review(claim).add_done_callback(ignore_outcome)
 
         leases = min(2 ** (_suspicion_of(claim).losses - 1), _LONGEST_PROBATION)
         self._admitted[claim] = Trial(claim.task.fence)

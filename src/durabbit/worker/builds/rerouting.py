@@ -11,6 +11,8 @@ from durabbit.worker.builds.watch import MIXED_PERIOD, PERIOD, FleetWatch
 from durabbit.worker.settings import Settings
 
 _MOVED_AT_ONCE = 1000
+_PATIENCE = 2.0
+"""Two sweeps, either of which finds a task whose hint is lost."""
 
 
 class Rerouter:
@@ -35,20 +37,21 @@ class Rerouter:
 
     async def move(self) -> bool:
         """Move what is stranded, and say whether any task was on a reserved route."""
-        store = self._connection.store
-        found = map(Route.parse, await store.task_routes(self._connection.app))
+        found = map(Route.parse, await self._connection.store.task_routes(self._connection.app))
         reserved = [route for route in found if route.build]
         if any(map(self._destination, reserved)):
             await self._watch.refresh()
-            for route in reserved:
-                while (to := self._destination(route)) and (
-                    moved := await store.reroute(str(route), str(to), _MOVED_AT_ONCE)
-                ):
-                    self._agenda.sweep_now()
-                    if moved < _MOVED_AT_ONCE:
-                        break
+        for route in reserved:
+            if to := self._destination(route) or await self._stand_in(route):
+                await self._move_all(route, to)
         self._is_new = False
         return bool(reserved)
+
+    async def _move_all(self, route: Route, to: Route) -> None:
+        moved = _MOVED_AT_ONCE
+        while moved == _MOVED_AT_ONCE:
+            moved = await self._connection.store.reroute(str(route), str(to), _MOVED_AT_ONCE)
+            self._agenda.sweep_now()
 
     def _destination(self, route: Route) -> Route | None:
         """The plain route is open to the workers from before builds, so a build is named while they live."""
@@ -62,3 +65,20 @@ class Rerouter:
         if self._is_new and fleet.addresses(own, announced) == [self._connection.address]:
             return route._replace(build=own)  # It may be back with a library that it lacked.
         return route._replace(build=newest) if newest and route.build != routes.nobody_among(live) else None
+
+    async def _stand_in(self, route: Route) -> Route | None:
+        """This worker's route, if it is newer than a build that has free slots and yet takes no task.
+
+        That one may have been killed, and is then registered until its lease ends.
+        """
+        fleet, own, announced = self._watch.fleet, self._watch.own, str(route.announced)
+        build = fleet.builds.get(route.build or "")
+        if build is None or route.limiter or not fleet.addresses(own.name, announced):
+            return None
+        workers = [fleet.workers[address] for address in fleet.addresses(build.name, announced)]
+        is_newer = own.first_seen > build.first_seen and own.rank > build.rank
+        if not is_newer or all(worker.busy >= worker.slots for worker in workers):
+            return None
+        horizon = self._connection.clock.now() - _PATIENCE
+        is_ignored = await self._connection.store.due_tasks([str(route)], horizon, 1)
+        return route._replace(build=own.name) if is_ignored else None
