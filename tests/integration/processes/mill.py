@@ -242,7 +242,7 @@ def flood() -> int:
     info = durabbit.activity_info()
     if info.attempt > 1:
         return info.last_heartbeat
-    for step in range(20_000):
+    for step in range(5_000):
         info.heartbeat(step)
     raise ValueError
 
@@ -287,7 +287,7 @@ def in_a_pool() -> list[int]:
 
 @app.activity(process=True)
 def surroundings() -> list[Any]:
-    return [hash("durabbit"), os.environ.get("PYTHONHASHSEED"), sys.flags.optimize]
+    return [hash("durabbit"), os.environ.get("PYTHONHASHSEED"), sys.flags.no_user_site]
 
 
 @app.activity

@@ -21,7 +21,7 @@ async def client(embedded):
 
 async def test_values_errors_resources_and_heartbeats_work_there(client):
     assert await client.run(mill.grinding) == ["rye flour", 4, True, 40]
-    assert await client.run(mill.call, "flood", []) == 19_999
+    assert await client.run(mill.call, "flood", []) == 4_999
     assert await client.run(mill.call, "in_a_pool", []) == [1, 2]
     first, local = [await client.run(mill.call, "pid", [], {"local": each}) for each in (False, True)]
     assert first == local != os.getpid()

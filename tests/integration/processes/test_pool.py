@@ -49,7 +49,7 @@ async def test_attempts_run_side_by_side_up_to_the_limit(embedded, ledger):
 
 
 async def test_nothing_outlives_a_killed_worker(embedded, ledger):
-    daemon = await embedded.spawn(mill, python=["-O"], PYTHONHASHSEED="5").ready()
+    daemon = await embedded.spawn(mill, python=["-s"], PYTHONHASHSEED="5").ready()
     async with embedded.app(mill.app).connect() as client:
         seen = await client.run(mill.call, "surroundings", [])
         assert seen == await client.run(mill.call, "workers_surroundings", [])
@@ -126,22 +126,20 @@ async def python(folder, *arguments, **variables):
     return (ended.stdout or ended.stderr).strip().splitlines()[-1]
 
 
-@pytest.mark.parametrize(
-    ("arguments", "ending", "expected"),
-    [
-        (["shop/script.py"], DECLARE + GUARD + RUN, "__mp_main__"),
-        (["-m", "shop.script"], "from . import __doc__\n" + DECLARE + GUARD + RUN, "__mp_main__"),
-        (["shop/script.py"], DECLARE + RUN, "script.py. Start the worker under `if __name__"),
-        (["shop/script.py"], DECLARE + GUARD + "pass\n" + RUN, "importing the app starts a worker"),
-        (["shop/script.py"], f"{GUARD}{DECLARE}    {RUN}", "does not declare activity 'where'"),
-        (["-c", SCRIPT + DECLARE + RUN], "", "at a prompt or in a notebook"),
-    ],
-    ids=["script", "module", "no guard", "beside the guard", "under the guard", "no file"],
-)
-async def test_a_script_works_or_is_refused_before_it_takes_work(tmp_path, arguments, ending, expected):
+async def test_a_script_works_or_is_refused_before_it_takes_work(tmp_path):
+    async def check(name, ending, expected, *arguments):
+        (tmp_path / f"shop/{name}.py").write_text(SCRIPT + ending)
+        assert expected in await python(tmp_path, *arguments or [f"shop/{name}.py"]), name
+
     (tmp_path / "shop").mkdir()
-    (tmp_path / "shop/script.py").write_text(SCRIPT + ending)
-    assert expected in await python(tmp_path, *arguments)
+    await asyncio.gather(
+        check("script", DECLARE + GUARD + RUN, "__mp_main__"),
+        check("module", f"from . import __doc__\n{DECLARE}{GUARD}{RUN}", "__mp_main__", "-m", "shop.module"),
+        check("no_guard", DECLARE + RUN, "no_guard.py. Start the worker under `if __name__"),
+        check("beside_the_guard", f"{DECLARE}{GUARD}pass\n{RUN}", "importing the app starts a worker"),
+        check("under_the_guard", f"{GUARD}{DECLARE}    {RUN}", "does not declare activity 'where'"),
+        check("no_file", "", "at a prompt or in a notebook", "-c", SCRIPT + DECLARE + RUN),
+    )
 
 
 async def test_django_is_set_up_as_in_the_worker_and_a_changed_file_is_named(tmp_path):
