@@ -15,6 +15,11 @@ class Upcoming:
         self._arrivals = arrivals
         self._places: dict[str, list[int]] = {}
 
+    @property
+    def was_counted(self) -> bool:
+        """Whether the code has asked how many signals there are."""
+        return bool(self._places)
+
     def count(self, name: str, fits: Callable[[ev.SignalReceived], bool]) -> int:
         """How many signals of this name that fit are yet to be fed."""
         if name not in self._places:

@@ -166,6 +166,21 @@ async def test_a_run_that_drains_a_heavy_inbox_and_returns_leaves_no_signal_behi
             assert await run.result() == 12
 
 
+async def test_pending_counts_all_of_a_heavy_inbox(app):
+    @app.workflow
+    async def one_batch() -> int:
+        batch = [await data.receive() for _ in range(data.pending)]
+        await measure("")
+        return len(batch)
+
+    async with app.connect() as client:
+        run = await client.start(one_batch)
+        for _ in range(12):
+            await run.signal(data, CHUNK)
+        async with app.worker():
+            assert await run.result() == 12
+
+
 async def test_no_activity_starts_in_a_run_whose_cancel_lies_behind_a_heavy_inbox(app):
     began = []
 

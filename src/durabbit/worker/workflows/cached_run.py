@@ -37,7 +37,7 @@ class CachedRun:
     step_bytes: int = 0
     """How large its next step had grown when it found no seat, and was dropped."""
     reads_whole_inbox: bool = False
-    """Set when a step on a part of its inbox has tried to end the run."""
+    """Set when a step on a part of its inbox has tried to end the run, or to count its signals."""
     seats: dict[str, Seats] = field(default_factory=dict)
     """Where it has a seat, by what for."""
     recording: Sequence[TaskResult] = ()

@@ -395,7 +395,7 @@ class Stepper:
         stored, now = loaded.run, commit.now
         more = len(commit.arrivals) < stored.posted - stored.taken
         work = commit.execution.advance(commit.arrivals, now, timers_until=now, more=more)
-        if await self.finish(run, Begun(commit, work, [])):
+        if await self.finish(run, Begun(commit, _unless_counted(run, work) if more else work, [])):
             run.reads_whole_inbox = False
             if stored.stall:
                 _log_of(run, stored).info("run %r is no longer stalled", stored.id)
@@ -537,6 +537,15 @@ class Stepper:
             self._agenda.expect(step.due)
         reports.committed(commit)
         return True
+
+
+def _unless_counted(run: CachedRun, work: Iterator[StepProgress]) -> Iterator[StepProgress]:
+    """Drop a step on a part of the inbox once its code reads `Signal.pending`, which must count it all."""
+    for progress in work:
+        if progress.upcoming.was_counted:
+            run.reads_whole_inbox = True
+            raise Overtaken
+        yield progress
 
 
 def _is_due_a_replay(commit: StepCommit) -> bool:
