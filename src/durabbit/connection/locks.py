@@ -30,7 +30,7 @@ class RunLocks:
     def __len__(self) -> int:
         return len(self._waits)
 
-    def __contains__(self, run_id: str) -> bool:
+    def __contains__(self, run_id: object) -> bool:
         return run_id in self._waits
 
     def __iter__(self) -> Iterator[str]:

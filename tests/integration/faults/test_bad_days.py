@@ -15,6 +15,7 @@ from tests.support import servers
 from tests.support.harness import forever
 from tests.support.proxy import changed
 from tests.support.waiting import eventually, reaches
+from tests.support.workers import worker_of
 
 definitions = durabbit.App("bad-days")
 poke = durabbit.Signal("poke")
@@ -133,6 +134,40 @@ async def test_runs_in_an_open_transaction_keep_no_connection_from_the_others(ap
             assert not cancel.done()
         await cancel
         await asyncio.gather(*(run.result() for run in runs[1:]))
+
+
+async def test_the_local_activities_of_locked_runs_keep_no_slot_from_the_others(app, admin):
+    first, second, calls = asyncio.Event(), asyncio.Event(), []
+
+    @app.activity(retry=None)
+    async def held(stage: int) -> None:
+        calls.append(stage)
+        await (first, second)[stage].wait()
+
+    @app.workflow
+    async def then_local() -> None:
+        await held(0)
+        await held.options(local=True)(0)
+
+    @app.workflow
+    async def other() -> None:
+        await held(1)
+
+    async with app.worker(concurrency=1) as client:
+        run, worker = await client.start(then_local), worker_of(client).activities
+        await eventually(lambda: calls)
+        async with admin.transaction():
+            await admin.execute("SELECT FROM durabbit.runs FOR NO KEY UPDATE")
+            first.set()
+            await eventually(lambda: client._connection_.locks)
+            innocent = await client.start(other)
+            await eventually(lambda: calls == [0, 1])
+        await reaches(run, "activity_scheduled", 2)
+        await eventually(lambda: not worker._claimer.reserved)
+        assert worker.used_slots == 1 and calls == [0, 1]
+        second.set()
+        await asyncio.gather(run.result(), innocent.result())
+        assert calls == [0, 1, 0]
 
 
 async def test_a_timeout_is_blamed_on_a_large_call_but_not_on_a_small_one(admin, store_url):

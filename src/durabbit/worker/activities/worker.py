@@ -32,7 +32,8 @@ code, comes due again when its lease ends, and the sweeper finds it.
 
 `Slots` counts what is in hand on the activities' routes. A task on its run's route needs no slot, since it is
 brief: it is a system task, or an activity that is only to be ended. `Slotless` counts those. A remote attempt
-leaves its slot before it sends its request, and a function that hangs loses its slot after a second.
+leaves its slot before it sends its request, and a function that hangs loses its slot after a second. A
+reserved task loses its slot while its run is locked, and goes back to waiting if it then finds none.
 
 An ordinary activity costs one asyncio task, the user's own, and goes `_start`, `_attempt_ended`,
 `_step_answered`. Whatever must wait for something else goes through `_process`. Every claim, on every path,
@@ -44,7 +45,7 @@ the next renewal of the lease calls `Claim.cancel`.
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Container, Sequence
 from functools import partial
 
 from durabbit.client.client import Client
@@ -222,6 +223,12 @@ class ActivityWorker:
                 reservation.in_doubt = True
             self._requests.spawn(self._settle_doubt(in_doubt))
 
+    def free_reserved_slots(self, run_ids: Container[str]) -> None:
+        """Give up the slots that are reserved for these runs, whose steps may wait for long."""
+        for reservation in self._claimer.reserved.values():
+            if reservation.run_id in run_ids:
+                self.slots.leave(reservation)
+
     def issue(self, run_id: str, new: NewTask, spec: TaskSpec, *, announce: bool) -> None:
         """Start a committed task if it was reserved, and otherwise tell the fleet of it."""
         if new.holder is None:
@@ -233,9 +240,16 @@ class ActivityWorker:
                 self._agenda.expect(new.expires)
             return
         reservation = self._claimer.reserved[new.id]
+        task, has_lost_slot = reservation.as_claimed(self._settings.lease), self._has_lost_slot(reservation)
         self._forget(reservation)
-        self._start(self._claim_of(reservation.as_claimed(self._settings.lease), spec))
+        if has_lost_slot:
+            self._start_if_room(task)
+        else:
+            self._start(self._claim_of(task, spec))
         del self._claimer.reserved[new.id]
+
+    def _has_lost_slot(self, reservation: Reservation) -> bool:
+        return reservation not in self.slots.taken and reservation.task.route in self.slots.routes
 
     async def _settle_doubt(self, in_doubt: list[Reservation]) -> None:
         committed: dict[str, Task] = {}
@@ -243,10 +257,14 @@ class ActivityWorker:
             committed = await self._claimer.committed_tasks(in_doubt)
         finally:
             for reservation in in_doubt:
+                has_lost_slot = self._has_lost_slot(reservation)
                 self._forget(reservation)
                 if self._claimer.reserved.get(task_id := reservation.task.id) is reservation:
                     del self._claimer.reserved[task_id]
-                    self._start_all([committed[task_id]] if task_id in committed else [])
+                    if task_id in committed and has_lost_slot:
+                        self._start_if_room(committed[task_id])
+                    elif task_id in committed:
+                        self._start_all([committed[task_id]])
 
     # Tasks that wait in the store
 
@@ -287,13 +305,16 @@ class ActivityWorker:
             ended.set_result(None)
 
     async def _start_late(self) -> None:
-        """No slot was kept for these tasks. A lost one needs none, and a release would hide its loss."""
         while True:
             for task in await self._claimer.late.get():
-                if task.lost or task.route not in self.slots.routes or self.slots.room(task.route) > 0:
-                    self._start_all([task])
-                else:
-                    self._requests.spawn(self._snooze(task, 0))
+                self._start_if_room(task)
+
+    def _start_if_room(self, task: Task) -> None:
+        """No slot was kept for this task. A lost one needs none, and a release would hide its loss."""
+        if task.lost or task.route not in self.slots.routes or self.slots.room(task.route) > 0:
+            self._start_all([task])
+        else:
+            self._requests.spawn(self._snooze(task, 0))
 
     def _start_all(self, tasks: list[Task]) -> None:
         for task in tasks:
