@@ -7,6 +7,7 @@ from urllib.parse import urlsplit
 
 import asyncpg
 import pytest
+import tenacity
 
 import durabbit
 from durabbit.ports.store import TooLarge
@@ -168,6 +169,33 @@ async def test_the_local_activities_of_locked_runs_keep_no_slot_from_the_others(
         second.set()
         await asyncio.gather(run.result(), innocent.result())
         assert calls == [0, 1, 0]
+
+
+async def test_an_attempt_that_fails_while_its_run_is_locked_is_not_taken_for_lost(app, admin):
+    begun, locked = asyncio.Event(), asyncio.Event()
+
+    @app.activity(retry=tenacity.Retrying(retry=tenacity.retry_if_exception_type(OSError), wait=lambda _: 0))
+    async def flaky() -> int:
+        begun.set()
+        if not locked.is_set():
+            await locked.wait()
+            raise OSError
+        return durabbit.activity_info().attempt
+
+    @app.workflow
+    async def call() -> int:
+        return await flaky()
+
+    async with app.worker(lease=1) as client:
+        run = await client.start(call)
+        await begun.wait()
+        async with admin.transaction():
+            await admin.execute("SELECT FROM durabbit.runs FOR NO KEY UPDATE")
+            locked.set()
+            await eventually(lambda: client._connection_.locks)
+            due = await admin.fetchval("SELECT due FROM durabbit.tasks")
+            await eventually(lambda: admin.fetchval("SELECT due > $1 FROM durabbit.tasks", due + 1))
+        assert await run.result() == 2
 
 
 async def test_a_timeout_is_blamed_on_a_large_call_but_not_on_a_small_one(admin, store_url):

@@ -11,7 +11,7 @@ A claim is written only in this file. A task has one stored `heartbeat`, which h
 
 import asyncio
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Protocol
 
 from msgspec import structs
@@ -174,6 +174,8 @@ class Leases:
 
     def __init__(self, connection: Connection, seconds: float) -> None:
         self.held: dict[str, Claim] = {}
+        self.returning: list[Lease] = []
+        """Those of the tasks that are on their way back to their queues."""
         self._connection = connection
         self._seconds = seconds
         self._early_cancels: dict[str, None] = {}
@@ -196,6 +198,15 @@ class Leases:
         """Stop renewing the claim's lease."""
         if self.held.get(claim.task.id) is claim:
             del self.held[claim.task.id]
+
+    @contextlib.contextmanager
+    def giving_back(self, task: Task) -> Iterator[None]:
+        """Renew a task that is no longer held, since its requeue may wait for a lock on its run."""
+        self.returning.append(lease := Lease(task.id, task.fence))
+        try:
+            yield
+        finally:
+            self.returning.remove(lease)
 
     def length_of(self, claim: Claim) -> float:
         """The seconds for which the claim's lease is renewed. Any thread may ask."""

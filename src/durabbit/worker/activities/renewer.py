@@ -24,7 +24,7 @@ _CLOSING_SECONDS = 2.0
 
 
 class Renewer:
-    """Renews the leases of held claims, of claims that are under way, and of reserved tasks."""
+    """Renews the leases of held claims, of claims under way, and of reserved or returning tasks."""
 
     def __init__(self, connection: Connection, leases: Leases, claimer: Claimer, lease: float) -> None:
         self.watch = LoopWatch(leases, lease, connection.clock.uptime)
@@ -125,14 +125,15 @@ class Renewer:
         by_length: defaultdict[float, list[Claim]] = defaultdict(list)
         for claim in list(self._leases.held.values()):
             by_length[self._leases.length_of(claim)].append(claim)
+        unheld = [*(Lease(each.task.id, 1) for each in reserved), *self._leases.returning]
 
         for reservation in reserved:
             reservation.task.due = now + lease  # In case its step has yet to be sent.
         for seconds, claims in by_length.items():
             renewals = await store.renew([claim.lease() for claim in claims], seconds)
             self._loop.call_soon_threadsafe(self._leases.take_renewals, claims, renewals, now + seconds)
-        if reserved:
-            await store.renew([Lease(each.task.id, 1) for each in reserved], lease)
+        if unheld:
+            await store.renew(unheld, lease)
         for number in numbers:
             await self._claimer.reclaim(store, number)
         if (peer := self.registration) and self.watch.blocked_for > lease / 6:

@@ -334,7 +334,8 @@ class ActivityWorker:
         return Claim(task, spec, self._extend(task.run_id, spec) if spec.action_context else None)
 
     async def _snooze(self, task: Task, seconds: float) -> None:
-        await self._completer.snooze(task, seconds)
+        with self.leases.giving_back(task):
+            await self._completer.snooze(task, seconds)
         self.fetcher.wake_backlog()
 
     # From the claim to the outcome
@@ -469,10 +470,11 @@ class ActivityWorker:
             self.slots.add_result(claim, len(outcome.result))
         self.slots.leave(claim)
         if not isinstance(outcome, ev.ActivityEnded):
-            self.leases.drop(claim)  # It may be claimed again before the store answers.
-            if isinstance(outcome, Retry):
-                return await self._completer.retry(claim, outcome)
-            return await self._completer.release(claim, outcome)
+            with self.leases.giving_back(claim.task):
+                self.leases.drop(claim)  # It may be claimed again before the store answers.
+                if isinstance(outcome, Retry):
+                    return await self._completer.retry(claim, outcome)
+                return await self._completer.release(claim, outcome)
         recorded = await self._complete(claim, outcome)
         if recorded and isinstance(outcome, ev.ActivityGaveUp) and not (failure := outcome.failure).answer:
             claim.log(outcome.attempts).warning(
