@@ -138,6 +138,7 @@ async def make_every_call(store, prefix, count):
     await store.settle(
         [Settlement(id, Lease(id + "a", 1), b"failed", PAST, Requeue(WORK, PAST, None, PAST)) for id in ids]
     )
+    await store.vacate([Lease(id + "b", 1) for id in ids])
     await store.expire_tasks(APP)
     await store.tasks(first)
     await store.events(first, 0, count)

@@ -138,8 +138,8 @@ class PostgresStore:
         with _too_large_if(limit > 1):
             return [row[0] for row in await self._fetch("inbox", run_id, after, limit, max_bytes)]
 
-    async def tasks(self, run_id: str) -> list[Task]:
-        return [sql.unparked(Task(*row)) for row in await self._fetch("tasks", run_id)]
+    async def tasks(self, run_id: str, holder: str | None = None) -> list[Task]:
+        return [sql.unparked(Task(*row)) for row in await self._fetch("tasks", run_id, holder)]
 
     async def post(self, posts: Sequence[Post]) -> list[str]:
         rows = [*map(astuple, posts)]
@@ -285,6 +285,9 @@ class PostgresStore:
     ) -> list[Task]:
         rows = await self._fetch("claim_backlog", holder, lease, number, max_bytes, *astuple(request))
         return [Task(*row) for row in rows]
+
+    async def vacate(self, leases: Sequence[Lease]) -> None:
+        await self._fetch("vacate", *columns(2, [(each.task_id, each.fence) for each in leases]))
 
     async def count_tasks(self, app: str) -> list[TaskCounts]:
         return [TaskCounts(*row) for row in await self._fetch("count_tasks", app)]

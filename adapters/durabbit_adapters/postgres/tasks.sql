@@ -12,7 +12,7 @@ t.id, t.run_id, t.route, t.body, t.fence, t.holder, t.due, t.expires, t.progress
 {is_cancelled}, (SELECT r.cancel {of_its_run})
 
 -- name: tasks
-SELECT {task} FROM durabbit.tasks t WHERE run_id = $1 ORDER BY length(id), id;
+SELECT {task} FROM durabbit.tasks t WHERE run_id = $1 AND ($2::text IS NULL OR holder = $2) ORDER BY length(id), id;
 
 -- name: claim_what_fits
 -- It follows `free`, and takes the holder, the lease, the claim's number and the most bytes as $1 to $4.
@@ -49,7 +49,8 @@ LEFT JOIN LATERAL (
 ) head ON true
 LEFT JOIN LATERAL (SELECT * FROM durabbit.gates WHERE name = backlog.gate OFFSET 0) gate ON true,
 LATERAL (
-    SELECT count(*) AS held, count(*) FILTER (WHERE route = backlog.route AND due <= {clock} AND NOT {is_paused}) AS lost
+    SELECT count(*) FILTER (WHERE vacated IS DISTINCT FROM fence) AS held,
+        count(*) FILTER (WHERE route = backlog.route AND due <= {clock} AND NOT {is_paused}) AS lost
     FROM durabbit.tasks t WHERE t.gate = backlog.gate AND holder IS NOT NULL
 ) past
 WHERE head.body IS NOT NULL OR past.lost > 0;
@@ -74,6 +75,12 @@ WITH turn AS (
     TABLE lost UNION ALL TABLE ready
 )
 {claim_what_fits};
+
+-- name: vacate
+UPDATE durabbit.tasks SET vacated = fence WHERE id = ANY(ARRAY(
+    SELECT id FROM durabbit.tasks
+    WHERE id = ANY($1) AND ((id, fence) IN (SELECT * FROM unnest($1::text[], $2::int[]))) IS TRUE ORDER BY id FOR UPDATE
+));
 
 -- name: count_tasks
 -- The routes of an app begin with its name and a slash, after which comes the zero.

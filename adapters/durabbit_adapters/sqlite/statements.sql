@@ -206,7 +206,7 @@ id, run_id, route, body, fence, holder, due, expires, progress, heartbeat,
 {is_cancelled}, (SELECT r.cancel {of_its_run})
 
 -- name: tasks
-SELECT {task} FROM durabbit_tasks WHERE run_id = :run_id ORDER BY length(id), id;
+SELECT {task} FROM durabbit_tasks WHERE run_id = :run_id AND (:holder IS NULL OR holder = :holder) ORDER BY length(id), id;
 
 -- name: add_task
 INSERT INTO durabbit_tasks (id, run_id, route, body, fence, holder, due, expires, cancelled, exposed, errand, gate, place)
@@ -260,9 +260,12 @@ SELECT body, coalesce(place, due) {ready} LIMIT 1;
 SELECT id, length(body) {ready} LIMIT :count;
 
 -- name: held_by_limiter
--- Each with whether it is lost.
-SELECT id, length(body), route = :route AND due <= :now AND NOT {is_paused} FROM durabbit_tasks
+-- Each with its size, whether it counts, and whether it is lost.
+SELECT id, length(body), vacated IS NOT fence, route = :route AND due <= :now AND NOT {is_paused} FROM durabbit_tasks
 WHERE gate = :limiter AND holder IS NOT NULL;
+
+-- name: vacate
+UPDATE durabbit_tasks SET vacated = fence WHERE id = :task_id AND fence = :fence;
 
 -- name: limiter
 SELECT version, next_start FROM durabbit_gates WHERE name = :limiter;

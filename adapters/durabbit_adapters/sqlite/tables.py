@@ -167,8 +167,8 @@ class Tables(ABC):
         return [row[0] for row in self._query("inbox", run_id=run_id, after=after, last=last)]
 
     @reads
-    def tasks(self, run_id: str) -> list[Task]:
-        return [sql.unparked(_task_of(row)) for row in self._query("tasks", run_id=run_id)]
+    def tasks(self, run_id: str, holder: str | None = None) -> list[Task]:
+        return [sql.unparked(_task_of(row)) for row in self._query("tasks", run_id=run_id, holder=holder)]
 
     @writes
     def post(self, posts: Sequence[Post]) -> list[str]:
@@ -379,15 +379,12 @@ class Tables(ABC):
 
     def _backlog(self, route: str, limiter: str | None) -> Backlog | None:
         [(head, place)] = self._query("head", route=route) or [(None, None)]
-        lost = (
-            [is_lost for *_, is_lost in self._query("held_by_limiter", route=route, limiter=limiter)]
-            if limiter
-            else []
-        )
-        if head is None and not any(lost):
+        held = self._query("held_by_limiter", route=route, limiter=limiter) if limiter else []
+        counted, lost = sum(row[2] for row in held), sum(row[3] for row in held)
+        if head is None and not lost:
             return None
         [(version, next_start)] = self._query("limiter", limiter=limiter) or [(0, None)]
-        return Backlog(route, head, len(lost), sum(lost), version, next_start, self._database.now, place)
+        return Backlog(route, head, counted, lost, version, next_start, self._database.now, place)
 
     @writes
     def claim_backlog(
@@ -402,9 +399,14 @@ class Tables(ABC):
         values = asdict(request)
         if request.limiter and not self._query("advance_limiter", **values):
             return []
-        lost = [(id, size) for id, size, is_lost in self._query("held_by_limiter", **values) if is_lost]
+        lost = [(id, size) for id, size, _, is_lost in self._query("held_by_limiter", **values) if is_lost]
         free = [*lost[: request.lost], *self._query("ready_tasks", **values)]
         return self._claim(_fitting(free, max_bytes), holder=holder, lease=lease, number=number)
+
+    @writes
+    def vacate(self, leases: Sequence[Lease]) -> None:
+        for lease in leases:
+            self._query("vacate", **asdict(lease))
 
     @reads
     def count_tasks(self, app: str) -> list[TaskCounts]:

@@ -328,9 +328,9 @@ class Backlog(Struct):
     head: bytes | None
     """The body of the task that `claim_backlog` would take first."""
     held: int
-    """How many tasks with the limiter are held, on any route."""
+    """How many tasks with the limiter are held and not vacated, on any route."""
     lost: int
-    """How many of those are on this route with a lease that has ended."""
+    """How many tasks with the limiter are on this route with a lease that has ended."""
     version: int
     next_start: float | None
     now: float
@@ -446,8 +446,8 @@ class Store(Protocol):
     async def inbox(self, run_id: str, after: int, limit: int, max_bytes: float = math.inf) -> list[bytes]:
         """As `events`, for the entries of the inbox at the `limit` positions after `after`."""
 
-    async def tasks(self, run_id: str) -> list[Task]:
-        """The tasks of a run."""
+    async def tasks(self, run_id: str, holder: str | None = None) -> list[Task]:
+        """The tasks of a run, or only those with this holder."""
 
     async def post(self, posts: Sequence[Post]) -> list[str]:
         """Say of each "posted", "duplicate", "full", "sealed" or "closed", which covers a run that is absent.
@@ -557,6 +557,9 @@ class Store(Protocol):
 
         With a limiter, nothing happens unless that has this version, which then goes up.
         """
+
+    async def vacate(self, leases: Sequence[Lease]) -> None:
+        """Stop counting these claims under their limiters. It locks no run."""
 
     async def count_tasks(self, app: str) -> list[TaskCounts]:
         """Count the tasks on each of the app's routes that has any, but not those that a pause holds back."""

@@ -13,7 +13,7 @@ import durabbit
 from durabbit.ports.store import TooLarge
 from durabbit.testing.contracts import rows
 from tests.support import servers
-from tests.support.harness import forever
+from tests.support.harness import attempts, forever
 from tests.support.proxy import changed
 from tests.support.waiting import eventually, reaches
 from tests.support.workers import worker_of
@@ -135,6 +135,32 @@ async def test_runs_in_an_open_transaction_keep_no_connection_from_the_others(ap
             assert not cancel.done()
         await cancel
         await asyncio.gather(*(run.result() for run in runs[1:]))
+
+
+@pytest.mark.parametrize("fails", [False, True])
+async def test_a_locked_run_whose_attempt_has_ended_keeps_no_place_under_a_limit(app, admin, fails):
+    may_end, calls = asyncio.Event(), []
+
+    @app.activity(limit=1, retry=attempts(2))
+    async def scarce(name: str) -> None:
+        calls.append(name)
+        await may_end.wait()
+        if fails and calls == ["locked"]:
+            raise ConnectionError
+
+    @app.workflow
+    async def calling(name: str) -> None:
+        await scarce(name)
+
+    async with app.worker() as client:
+        run = await client.start(calling, "locked")
+        await eventually(lambda: calls)
+        async with admin.transaction():
+            await admin.execute("SELECT FROM durabbit.runs FOR NO KEY UPDATE")
+            may_end.set()
+            await client.run(calling, "innocent")
+        await run.result()
+    assert calls == ["locked", "innocent", *["locked"] * fails]
 
 
 async def test_the_local_activities_of_locked_runs_keep_no_slot_from_the_others(app, admin):

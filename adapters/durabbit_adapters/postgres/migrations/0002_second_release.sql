@@ -22,6 +22,8 @@ ALTER TABLE durabbit.runs ADD COLUMN losses int NOT NULL DEFAULT 0;
 
 -- The holder's number for the latest claim, and whether that took the task from another holder.
 ALTER TABLE durabbit.tasks ADD COLUMN claim bigint, ADD COLUMN taken_over bool NOT NULL DEFAULT false;
+-- The fence of a claim that no longer counts under its limiter.
+ALTER TABLE durabbit.tasks ADD COLUMN vacated int;
 ALTER TABLE durabbit.tasks ADD COLUMN place float8;
 CREATE INDEX tasks_waiting ON durabbit.tasks (route, coalesce(place, due)) WHERE holder IS NULL;
 

@@ -25,6 +25,8 @@ ALTER TABLE durabbit_runs ADD COLUMN losses INTEGER NOT NULL DEFAULT 0;
 -- The holder's number for the latest claim, and whether that took the task from another holder.
 ALTER TABLE durabbit_tasks ADD COLUMN claim INTEGER;
 ALTER TABLE durabbit_tasks ADD COLUMN taken_over INTEGER NOT NULL DEFAULT 0;
+-- The fence of a claim that no longer counts under its limiter.
+ALTER TABLE durabbit_tasks ADD COLUMN vacated INTEGER;
 ALTER TABLE durabbit_tasks ADD COLUMN place REAL;
 CREATE INDEX durabbit_tasks_waiting ON durabbit_tasks (route, coalesce(place, due)) WHERE holder IS NULL;
 

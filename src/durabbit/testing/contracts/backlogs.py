@@ -71,6 +71,17 @@ class BacklogCases:
         await store.settle([Settlement("r", Lease("a", 1))])
         assert [backlog.held for backlog in await store.backlogs({WORK: _LIMITER})] == [1]
 
+    async def test_a_vacated_claim_does_not_count_but_the_next_one_does(self, store: Store) -> None:
+        await start_with(
+            store, *(new_task(id, limiter=_LIMITER, due=FUTURE + n) for n, id in enumerate("abc"))
+        )
+        await _claimed(store, ClaimRequest(WORK, 2, _LIMITER), lease=0)
+        await store.vacate([Lease("a", 1), Lease("b", 7)])
+        assert [(each.held, each.lost) for each in await store.backlogs({WORK: _LIMITER})] == [(1, 2)]
+        await store.claim_tasks(["a"], [WORK], "bob", HOUR)
+        assert [each.held for each in await store.backlogs({WORK: _LIMITER})] == [2]
+        assert [task.id for task in await store.tasks("r", "bob")] == ["a"]
+
     async def test_a_lost_task_is_claimed_apart_from_the_count(self, store: Store) -> None:
         await start_with(
             store, new_task("a", limiter=_LIMITER), new_task("b", limiter=_LIMITER, due=FUTURE + 1)

@@ -143,9 +143,8 @@ class Claimer:
         Another worker's step makes the same ids, which this one may then claim. Only the bodies differ.
         """
         connection, bodies = self._connection, {each.task.id: each.task.body for each in in_doubt}
-        tasks = await connection.store.tasks(in_doubt[0].run_id)
-        own = (task for task in tasks if task.holder == connection.address and task.fence == 1)
-        return {task.id: task for task in own if task.body == bodies.get(task.id)}
+        tasks = await connection.store.tasks(in_doubt[0].run_id, connection.address)
+        return {task.id: task for task in tasks if task.fence == 1 and task.body == bodies.get(task.id)}
 
     def _is_own(self, task_id: str) -> bool:
         """After an outage, this worker's own leases look lost until it renews them."""

@@ -117,6 +117,8 @@ class ActivityWorker:
         self._extend = extend
         self._open: dict[Claim, None] = {}
         """Every claim that is not closed, also one that has lost its lease."""
+        self._ended_under_limits: dict[Claim, None] = {}
+        """The open claims that only wait to be recorded, and still count under a limiter."""
         self._slotless_round: asyncio.Future[None] | None = None
         """The end of the current claim of tasks without a slot, while such claims are being made."""
         self._all_closed = asyncio.Event()
@@ -223,11 +225,19 @@ class ActivityWorker:
                 reservation.in_doubt = True
             self._requests.spawn(self._settle_doubt(in_doubt))
 
-    def free_reserved_slots(self, run_ids: Container[str]) -> None:
-        """Give up the slots that are reserved for these runs, whose steps may wait for long."""
+    def make_way_for_others(self, run_ids: Container[str]) -> None:
+        """These runs' writes may wait for long, so give up their reserved slots and places under limiters."""
         for reservation in self._claimer.reserved.values():
             if reservation.run_id in run_ids:
                 self.slots.leave(reservation)
+        if ended := [claim for claim in self._ended_under_limits if claim.task.run_id in run_ids]:
+            for claim in ended:
+                del self._ended_under_limits[claim]
+            self._requests.spawn(self._vacate(ended))
+
+    async def _vacate(self, claims: list[Claim]) -> None:
+        await self._connection.store.vacate([claim.lease() for claim in claims])
+        self.fetcher.wake_backlog()
 
     def issue(self, run_id: str, new: NewTask, spec: TaskSpec, *, announce: bool) -> None:
         """Start a committed task if it was reserved, and otherwise tell the fleet of it."""
@@ -374,7 +384,7 @@ class ActivityWorker:
                 self._close(claim)
             elif type(outcome := self.executor.finish(started)) is ev.ActivityCompleted:
                 self.slots.add_result(claim, len(outcome.result))
-                self.slots.leave(claim)
+                self._note_end(claim)
                 recorded = self._results.put(claim.task, claim.spec, outcome, cancelled=claim.cancelled)
                 recorded.add_done_callback(partial(self._step_answered, claim, outcome))
             else:
@@ -468,7 +478,7 @@ class ActivityWorker:
         """Record an activity's outcome. Returns False if another worker holds its lease."""
         if isinstance(outcome, ev.ActivityCompleted):
             self.slots.add_result(claim, len(outcome.result))
-        self.slots.leave(claim)
+        self._note_end(claim)
         if not isinstance(outcome, ev.ActivityEnded):
             with self.leases.giving_back(claim.task):
                 self.leases.drop(claim)  # It may be claimed again before the store answers.
@@ -481,6 +491,11 @@ class ActivityWorker:
                 "run %r: %s gave up: %s: %s", claim.spec.id, outcome.name, failure.type, failure.message
             )
         return recorded
+
+    def _note_end(self, claim: Claim) -> None:
+        self.slots.leave(claim)
+        if getattr(claim.spec.job, "limit", None) and claim in self._open:
+            self._ended_under_limits[claim] = None
 
     async def _record_remote(self, claim: Claim, end: RemoteEnd) -> bool:
         async with self.remote.turn(claim):
@@ -523,6 +538,7 @@ class ActivityWorker:
         if not self._open:
             self._all_closed.set()
         if getattr(claim.spec.job, "limit", None):  # It has left a place under its limiter.
+            self._ended_under_limits.pop(claim, None)
             self.fetcher.wake_backlog()
 
     def _take(self, holder: InHand, run_id: str) -> bool:

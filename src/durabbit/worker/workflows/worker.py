@@ -272,7 +272,7 @@ class WorkflowWorker:
     def _park_locked(self) -> None:
         """A run that waits for someone's transaction must keep no share of its line, no seat and no slot."""
         if self._connection.locks:
-            self._activities.free_reserved_slots(self._connection.locks)
+            self._activities.make_way_for_others(self._connection.locks)
         for run_id in self._connection.locks:
             if (run := self._busy.get(run_id)) and not self._lines.is_waiting(run):
                 self._lines.park(run)
