@@ -7,14 +7,16 @@ from urllib.parse import urlsplit
 
 import asyncpg
 import pytest
+import tenacity
 
 import durabbit
 from durabbit.ports.store import TooLarge
 from durabbit.testing.contracts import rows
 from tests.support import servers
-from tests.support.harness import forever
+from tests.support.harness import attempts, forever
 from tests.support.proxy import changed
 from tests.support.waiting import eventually, reaches
+from tests.support.workers import worker_of
 
 definitions = durabbit.App("bad-days")
 poke = durabbit.Signal("poke")
@@ -133,6 +135,93 @@ async def test_runs_in_an_open_transaction_keep_no_connection_from_the_others(ap
             assert not cancel.done()
         await cancel
         await asyncio.gather(*(run.result() for run in runs[1:]))
+
+
+@pytest.mark.parametrize("fails", [False, True])
+async def test_a_locked_run_whose_attempt_has_ended_keeps_no_place_under_a_limit(app, admin, fails):
+    may_end, calls = asyncio.Event(), []
+
+    @app.activity(limit=1, retry=attempts(2))
+    async def scarce(name: str) -> None:
+        calls.append(name)
+        await may_end.wait()
+        if fails and calls == ["locked"]:
+            raise ConnectionError
+
+    @app.workflow
+    async def calling(name: str) -> None:
+        await scarce(name)
+
+    async with app.worker() as client:
+        run = await client.start(calling, "locked")
+        await eventually(lambda: calls)
+        async with admin.transaction():
+            await admin.execute("SELECT FROM durabbit.runs FOR NO KEY UPDATE")
+            may_end.set()
+            await client.run(calling, "innocent")
+        await run.result()
+    assert calls == ["locked", "innocent", *["locked"] * fails]
+
+
+async def test_the_local_activities_of_locked_runs_keep_no_slot_from_the_others(app, admin):
+    first, second, calls = asyncio.Event(), asyncio.Event(), []
+
+    @app.activity(retry=None)
+    async def held(stage: int) -> None:
+        calls.append(stage)
+        await (first, second)[stage].wait()
+
+    @app.workflow
+    async def then_local() -> None:
+        await held(0)
+        await held.options(local=True)(0)
+
+    @app.workflow
+    async def other() -> None:
+        await held(1)
+
+    async with app.worker(concurrency=1) as client:
+        run, worker = await client.start(then_local), worker_of(client).activities
+        await eventually(lambda: calls)
+        async with admin.transaction():
+            await admin.execute("SELECT FROM durabbit.runs FOR NO KEY UPDATE")
+            first.set()
+            await eventually(lambda: client._connection_.locks)
+            innocent = await client.start(other)
+            await eventually(lambda: calls == [0, 1])
+        await reaches(run, "activity_scheduled", 2)
+        await eventually(lambda: not worker._claimer.reserved)
+        assert worker.used_slots == 1 and calls == [0, 1]
+        second.set()
+        await asyncio.gather(run.result(), innocent.result())
+        assert calls == [0, 1, 0]
+
+
+async def test_an_attempt_that_fails_while_its_run_is_locked_is_not_taken_for_lost(app, admin):
+    begun, locked = asyncio.Event(), asyncio.Event()
+
+    @app.activity(retry=tenacity.Retrying(retry=tenacity.retry_if_exception_type(OSError), wait=lambda _: 0))
+    async def flaky() -> int:
+        begun.set()
+        if not locked.is_set():
+            await locked.wait()
+            raise OSError
+        return durabbit.activity_info().attempt
+
+    @app.workflow
+    async def call() -> int:
+        return await flaky()
+
+    async with app.worker(lease=1) as client:
+        run = await client.start(call)
+        await begun.wait()
+        async with admin.transaction():
+            await admin.execute("SELECT FROM durabbit.runs FOR NO KEY UPDATE")
+            locked.set()
+            await eventually(lambda: client._connection_.locks)
+            due = await admin.fetchval("SELECT due FROM durabbit.tasks")
+            await eventually(lambda: admin.fetchval("SELECT due > $1 FROM durabbit.tasks", due + 1))
+        assert await run.result() == 2
 
 
 async def test_a_timeout_is_blamed_on_a_large_call_but_not_on_a_small_one(admin, store_url):

@@ -33,7 +33,8 @@ code, comes due again when its lease ends, and the sweeper finds it.
 
 `Slots` counts what is in hand on the activities' routes. A task on its run's route needs no slot, since it is
 brief: it is a system task, or an activity that is only to be ended. `Slotless` counts those. A remote attempt
-leaves its slot before it sends its request, and a function that hangs loses its slot after a second.
+leaves its slot before it sends its request, and a function that hangs loses its slot after a second. A
+reserved task loses its slot while its run is locked, and goes back to waiting if it then finds none.
 
 An ordinary activity costs one asyncio task, the user's own, and goes `_start`, `_attempt_ended`,
 `_step_answered`. Whatever must wait for something else goes through `_process`. Every claim, on every path,
@@ -45,7 +46,7 @@ the next renewal of the lease calls `Claim.cancel`.
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Container, Sequence
 from functools import partial
 
 from durabbit.client.client import Client
@@ -121,6 +122,8 @@ class ActivityWorker:
         self._extend = extend
         self._open: dict[Claim, None] = {}
         """Every claim that is not closed, also one that has lost its lease."""
+        self._ended_under_limits: dict[Claim, None] = {}
+        """The open claims that only wait to be recorded, and still count under a limiter."""
         self._slotless_round: asyncio.Future[None] | None = None
         """The end of the current claim of tasks without a slot, while such claims are being made."""
         self._all_closed = asyncio.Event()
@@ -227,6 +230,20 @@ class ActivityWorker:
                 reservation.in_doubt = True
             self._requests.spawn(self._settle_doubt(in_doubt))
 
+    def make_way_for_others(self, run_ids: Container[str]) -> None:
+        """These runs' writes may wait for long, so give up their reserved slots and places under limiters."""
+        for reservation in self._claimer.reserved.values():
+            if reservation.run_id in run_ids:
+                self.slots.leave(reservation)
+        if ended := [claim for claim in self._ended_under_limits if claim.task.run_id in run_ids]:
+            for claim in ended:
+                del self._ended_under_limits[claim]
+            self._requests.spawn(self._vacate(ended))
+
+    async def _vacate(self, claims: list[Claim]) -> None:
+        await self._connection.store.vacate([claim.lease() for claim in claims])
+        self.fetcher.wake_backlog()
+
     def issue(self, run_id: str, new: NewTask, spec: TaskSpec, *, announce: bool) -> None:
         """Start a committed task if it was reserved, and otherwise tell the fleet of it."""
         if new.holder is None:
@@ -238,9 +255,16 @@ class ActivityWorker:
                 self._agenda.expect(new.expires)
             return
         reservation = self._claimer.reserved[new.id]
+        task, has_lost_slot = reservation.as_claimed(self._settings.lease), self._has_lost_slot(reservation)
         self._forget(reservation)
-        self._start(self._claim_of(reservation.as_claimed(self._settings.lease), spec))
+        if has_lost_slot:
+            self._start_if_room(task)
+        else:
+            self._start(self._claim_of(task, spec))
         del self._claimer.reserved[new.id]
+
+    def _has_lost_slot(self, reservation: Reservation) -> bool:
+        return reservation not in self.slots.taken and reservation.task.route in self.slots.routes
 
     async def _settle_doubt(self, in_doubt: list[Reservation]) -> None:
         committed: dict[str, Task] = {}
@@ -248,10 +272,14 @@ class ActivityWorker:
             committed = await self._claimer.committed_tasks(in_doubt)
         finally:
             for reservation in in_doubt:
+                has_lost_slot = self._has_lost_slot(reservation)
                 self._forget(reservation)
                 if self._claimer.reserved.get(task_id := reservation.task.id) is reservation:
                     del self._claimer.reserved[task_id]
-                    self._start_all([committed[task_id]] if task_id in committed else [])
+                    if task_id in committed and has_lost_slot:
+                        self._start_if_room(committed[task_id])
+                    elif task_id in committed:
+                        self._start_all([committed[task_id]])
 
     # Tasks that wait in the store
 
@@ -299,13 +327,16 @@ class ActivityWorker:
             ended.set_result(None)
 
     async def _start_late(self) -> None:
-        """No slot was kept for these tasks. A lost one needs none, and a release would hide its loss."""
         while True:
             for task in await self._claimer.late.get():
-                if task.lost or task.route not in self.slots.routes or self.slots.room(task.route) > 0:
-                    self._start_all([task])
-                else:
-                    self._requests.spawn(self._snooze(task, 0))
+                self._start_if_room(task)
+
+    def _start_if_room(self, task: Task) -> None:
+        """No slot was kept for this task. A lost one needs none, and a release would hide its loss."""
+        if task.lost or task.route not in self.slots.routes or self.slots.room(task.route) > 0:
+            self._start_all([task])
+        else:
+            self._requests.spawn(self._snooze(task, 0))
 
     def _start_all(self, tasks: list[Task]) -> None:
         for task in tasks:
@@ -325,7 +356,8 @@ class ActivityWorker:
         return Claim(task, spec, self._extend(task.run_id, spec) if spec.action_context else None)
 
     async def _snooze(self, task: Task, seconds: float) -> None:
-        await self._completer.snooze(task, seconds)
+        with self.leases.giving_back(task):
+            await self._completer.snooze(task, seconds)
         self.fetcher.wake_backlog()
 
     # From the claim to the outcome
@@ -367,7 +399,7 @@ class ActivityWorker:
                 self._close(claim)
             elif type(outcome := self.executor.finish(started)) is ev.ActivityCompleted:
                 self.slots.add_result(claim, len(outcome.result))
-                self.slots.leave(claim)
+                self._note_end(claim)
                 recorded = self._results.put(claim.task, claim.spec, outcome, cancelled=claim.cancelled)
                 recorded.add_done_callback(partial(self._step_answered, claim, outcome))
             else:
@@ -469,18 +501,24 @@ class ActivityWorker:
         """Record an activity's outcome. Returns False if another worker holds its lease."""
         if isinstance(outcome, ev.ActivityCompleted):
             self.slots.add_result(claim, len(outcome.result))
-        self.slots.leave(claim)
+        self._note_end(claim)
         if not isinstance(outcome, ev.ActivityEnded):
-            self.leases.drop(claim)  # It may be claimed again before the store answers.
-            if isinstance(outcome, Retry):
-                return await self._completer.retry(claim, outcome)
-            return await self._completer.release(claim, outcome)
+            with self.leases.giving_back(claim.task):
+                self.leases.drop(claim)  # It may be claimed again before the store answers.
+                if isinstance(outcome, Retry):
+                    return await self._completer.retry(claim, outcome)
+                return await self._completer.release(claim, outcome)
         recorded = await self._complete(claim, outcome)
         if recorded and isinstance(outcome, ev.ActivityGaveUp) and not (failure := outcome.failure).answer:
             claim.log(outcome.attempts).warning(
                 "run %r: %s gave up: %s: %s", claim.spec.id, outcome.name, failure.type, failure.message
             )
         return recorded
+
+    def _note_end(self, claim: Claim) -> None:
+        self.slots.leave(claim)
+        if getattr(claim.spec.job, "limit", None) and claim in self._open:
+            self._ended_under_limits[claim] = None
 
     async def _record_remote(self, claim: Claim, end: RemoteEnd) -> bool:
         async with self.remote.turn(claim):
@@ -523,6 +561,7 @@ class ActivityWorker:
         if not self._open:
             self._all_closed.set()
         if getattr(claim.spec.job, "limit", None):  # It has left a place under its limiter.
+            self._ended_under_limits.pop(claim, None)
             self.fetcher.wake_backlog()
 
     def _take(self, holder: InHand, run_id: str) -> bool:
