@@ -45,6 +45,7 @@ from durabbit.values import (
     token_handling_of,
 )
 from durabbit.worker import isolation
+from durabbit.worker.builds import pythons
 from durabbit.worker.settings import Settings
 from durabbit.worker.worker import Worker
 
@@ -266,6 +267,7 @@ class App:
         """Run a worker with these settings, and give the worker itself."""
         connection = self._connection_to_(store, broker)
         async with connection.opened(wait=True):
+            settings = settings.under(await pythons.name_of(connection.retrying, settings.build))
             worker = Worker(self._catalog_, connection, Client(self._catalog_, connection), settings)
             with isolation.from_activities():
                 async with worker.running(self._broker_url(broker), self._store_url(store)):

@@ -17,6 +17,7 @@ from durabbit.extension import (
     Activity,
     Coding,
     ItemEnd,
+    Loss,
     NamedCall,
     Program,
     Stored,
@@ -223,7 +224,22 @@ class _PartWorkflow(Workflow[[_Part], Stored]):
     """
 
     def _launch_(self, args: Sequence[object], kwargs: Mapping[str, object], coding: Coding) -> ev.Launch:
-        return ev.Launch(queue=self._settings_.queue, args=[Raw(ev.encode(args[0]))])
+        part = Raw(ev.encode(args[0]))
+        return ev.Launch(queue=self._settings_.queue, args=[part], encoded_by=extension.own_build())
+
+    def _first_loss_(self, started: ev.RunStarted, coding: Coding, build: str) -> Loss | None:
+        """The build that takes a part counts as the caller of its items, though it never decodes them."""
+        if started.encoded_by == build:
+            return None
+        if loss := super()._first_loss_(started, coding, build):
+            return loss
+        [part], _ = self._signature_.decode(started.args, started.kwargs, coding)
+        catalog = extension.catalog()
+        if fn := (catalog.workflows if part.fn.is_workflow else catalog.activities).get(part.fn.name):
+            for item in part.items:
+                if (loss := fn._signature_.first_loss([item, *part.args], {}, coding)) and loss.is_refusal:
+                    return loss
+        return Loss("its items come from another build", is_refusal=False)
 
     def _program_(self, coding: Coding) -> Program:
         limit = 2 * max(coding.max_payload, chunks.MAX_RESULT_BYTES)

@@ -25,6 +25,8 @@ class RunReady(_Hint, tag="wake"):
 
     run_id: str
     route: str
+    passes: int = 0
+    """Set if it is meant for the first release's workers: how often others may yet return it to the queue."""
 
 
 class TaskReady(_Hint, tag="task"):
@@ -44,6 +46,15 @@ class QueryRequest(_Hint, tag="query"):
     request_id: str = field(name="ticket")
     repeated: bool = False
     """Whether it has gone unanswered before, which it does if it has killed a worker."""
+    passes: int = 0
+    """As in `RunReady`."""
+    hops: int = 0
+    """How often one worker has passed it to another."""
+    tried: list[str] = []
+    """The builds that could not answer it."""
+    failure: Failure | None = None
+    mismatch_at: int | None = None
+    """These two are as in `Answer`, from the one of those builds that got furthest."""
 
 
 class CancelTask(_Hint, tag="cancel"):
@@ -89,6 +100,27 @@ class FleetChanged(_Hint, tag="fleet"):
     """To each worker that has a build: a worker has come or gone, or a build has been promoted."""
 
 
+class RunOffered(_Hint, tag="offer"):
+    """To a worker of another build: take this run's next step. With no run, it only asks for an answer."""
+
+    number: int
+    reply_to: str
+    run_id: str = ""
+    route: str = ""
+    insists: bool = False
+    """Whether the sender cannot keep the run, so that the receiver's capacity does not matter."""
+
+
+class OfferAnswered(_Hint, tag="offer_answered"):
+    """To the sender of a `RunOffered`."""
+
+    number: int
+    worker: str
+    """The address of the worker that answers."""
+    accepted: bool
+    has_capacity: bool
+
+
 class Closed(_Hint, tag="closed"):
     """To a watcher. An outcome that is too large to send is null, and is read from the store."""
 
@@ -120,7 +152,9 @@ class Answer(_Hint, tag="answer"):
 
 
 Queued: TypeAlias = RunReady | TaskReady | QueryRequest
-Direct: TypeAlias = CancelTask | TaskEnded | ResultReceipt | FleetChanged | Closed | Answer
+Direct: TypeAlias = (
+    CancelTask | TaskEnded | ResultReceipt | FleetChanged | RunOffered | OfferAnswered | Closed | Answer
+)
 Hint: TypeAlias = Queued | Direct
 
 

@@ -62,6 +62,7 @@ class RunOptions(TypedDict, total=False):
     if_running: IfRunning | Literal["join_if_same", "join", "fail", "replace"]
     if_closed: IfClosed | Literal["join_if_same", "restart_if_unsuccessful", "join", "fail", "restart"]
     on_error: OnError | Literal["fail", "stall"]
+    pinned: bool
     timeout: Duration | None
     retry: tenacity.BaseRetrying | None
     delay: Duration | None
@@ -115,6 +116,7 @@ class WorkflowSettings(_Settings):
     if_running: IfRunning = IfRunning.JOIN_IF_SAME
     if_closed: IfClosed = IfClosed.JOIN_IF_SAME
     on_error: OnError = OnError.FAIL
+    pinned: bool = False
     delay: float | None = None
     cron: Calendar | None = None
     labels: dict[str, str] = field(default_factory=dict)
@@ -216,6 +218,7 @@ _CHECKS: dict[str, _Check] = {
     "rate": _optional(per_second),
     "local": _flag,
     "process": _flag,
+    "pinned": _flag,
     "labels": labels,
     "cancel": partial(choice, CancelMode),
     "if_running": partial(choice, IfRunning),

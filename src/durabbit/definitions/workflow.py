@@ -16,7 +16,7 @@ from durabbit.definitions.refusals import refuse
 from durabbit.definitions.retries import NEVER
 from durabbit.errors import ConfigurationError, InvalidSchedule
 from durabbit.history import events as ev
-from durabbit.history.payloads import Coding, Signature, same_request
+from durabbit.history.payloads import Coding, Loss, Signature, same_request
 from durabbit.runtime import frames
 from durabbit.runtime.instance import Instance, Program, current_instance, running_instance
 from durabbit.runtime.other_runs import Child
@@ -26,7 +26,7 @@ P = ParamSpec("P")
 R = TypeVar("R", covariant=True)
 T = TypeVar("T")
 
-_INHERITED = ("queue", "timeout", "retry", "on_error")
+_INHERITED = ("queue", "timeout", "retry", "on_error", "pinned")
 _ABOUT_A_TAKEN_ID = ("if_running", "if_closed")
 _ABOUT_A_PARENT = ("cancel", "on_parent_close")
 
@@ -122,8 +122,20 @@ class Workflow(Definition[WorkflowSettings], Generic[P, R]):
             refuse(f"with_signal is for client.start. Give run {started.id!r} an argument to continue with.")
 
     def _program_(self, coding: Coding) -> Program:
-        on_error, retry = self._settings_.on_error, self._settings_.retry
-        return Program(self._function_, self._signature_, coding, on_error, retries=retry is not NEVER)
+        settings = self._settings_
+        return Program(
+            self._function_,
+            self._signature_,
+            coding,
+            settings.on_error,
+            self._first_loss_,
+            retries=settings.retry is not NEVER,
+            pinned=settings.pinned,
+        )
+
+    def _first_loss_(self, started: ev.RunStarted, coding: Coding, build: str) -> Loss | None:
+        """What keeps this build from decoding a history's arguments whole, if anything does."""
+        return self._signature_.first_loss(started.args, started.kwargs, coding)
 
     def _launch_(self, args: Sequence[object], kwargs: Mapping[str, object], coding: Coding) -> ev.Launch:
         settings = self._settings_
@@ -135,6 +147,7 @@ class Workflow(Definition[WorkflowSettings], Generic[P, R]):
             args=raw_args,
             kwargs=raw_kwargs,
             on_error=settings.on_error if "on_error" in settings.overridden else None,
+            pinned=settings.pinned if "pinned" in settings.overridden else None,
             timeout=settings.timeout,
             delay=settings.delay,
             cron=settings.cron,

@@ -32,6 +32,7 @@ from durabbit.extension.workflow_side import (
     in_workflow,
     mark,
     note,
+    own_build,
     own_queue,
     payload_of,
     queue_updates,
@@ -45,7 +46,7 @@ from durabbit.history import chunks, events, failures
 from durabbit.history.chunks import ItemEnd
 from durabbit.history.failures import Failure
 from durabbit.history.leftovers import COMMANDS
-from durabbit.history.payloads import UNLIMITED, ByName, Codec, Coding, Signature, Stored, plain
+from durabbit.history.payloads import UNLIMITED, ByName, Codec, Coding, Loss, Signature, Stored, plain
 from durabbit.operations.control import fire_token, post, token_now
 from durabbit.operations.reads import locate
 from durabbit.operations.starts import StartRequest, start
@@ -65,12 +66,12 @@ __all__ = [  # noqa: RUF022
     "Activity", "Catalog", "FeatureWorkflow", "NamedCall", "NEVER", "Program", "Signal", "Workflow",
     "WorkflowOptions", "WorkflowSettings",
     # What is stored
-    "ByName", "Codec", "Coding", "COMMANDS", "Failure", "ItemEnd", "Signature", "Stored", "UNLIMITED",
+    "ByName", "Codec", "Coding", "COMMANDS", "Failure", "ItemEnd", "Loss", "Signature", "Stored", "UNLIMITED",
     "chunks", "events", "failures", "plain",
     # In workflow code: the public API
     "CancelScope", "detached", "now", "until",
     # In workflow code: the run and its app
-    "catalog", "coding", "in_workflow", "own_queue", "require_workflow", "time_left",
+    "catalog", "coding", "in_workflow", "own_build", "own_queue", "require_workflow", "time_left",
     # In workflow code: decisions, calls and spans
     "Interval", "call_encoded", "mark", "next_turn", "note", "settled", "span_attributes",
     # In workflow code: updates that wait in line

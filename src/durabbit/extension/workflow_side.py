@@ -114,6 +114,11 @@ def note(interval: Interval) -> None:
         instance.journal.note(interval)
 
 
+def own_build() -> str | None:
+    """The build that took the step in hand, also on replay."""
+    return current_instance("own_build").build
+
+
 def own_queue() -> str:
     """The queue of the run."""
     return current_instance("own_queue").started.queue

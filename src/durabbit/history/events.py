@@ -183,6 +183,9 @@ class RunStarted(Event, kw_only=True):
     timeout_from: datetime | None = None
     """Set by a reset, which gives the run its whole timeout again."""
     on_error: OnError | None = None
+    pinned: bool | None = None
+    encoded_by: str | None = None
+    """The build that encoded the arguments, if the workflow passes them on undecoded."""
     retry: StoredPolicy | None = None
     retried: RetryState | None = None
     parent: Parent | None = None
@@ -474,6 +477,8 @@ class Launch(Struct, frozen=True, kw_only=True, omit_defaults=True):
     same_if_closed: bool = False
     """These stand for "join_if_same", which would hide the event from format 1 when it looks for children."""
     on_error: OnError | None = None
+    pinned: bool | None = None
+    encoded_by: str | None = None
     timeout: float | None = None
     delay: float | None = None
     cron: Calendar | None = None

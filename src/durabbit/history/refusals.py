@@ -2,9 +2,10 @@
 
 import contextlib
 from collections.abc import Container, Mapping
+from enum import IntEnum
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from durabbit.errors import UnreadableData
 from durabbit.history import stored
@@ -13,31 +14,56 @@ from durabbit.values import storable
 _MAX_DIFFERENCE_CHARACTERS = 2000
 
 
-class Refusal(Struct, frozen=True):
+class Harm(IntEnum):
+    """What a build would do to a run. The run goes to a build that does the least."""
+
+    NONE = 0
+    LOSES = 1
+    """It would pass over a field of a value, or over a signal."""
+    REJECTS = 2
+    """It would fail the run for its arguments, or turn a message down for its type."""
+    STALLS = 3
+
+
+class Refusal(Struct, frozen=True, omit_defaults=True):
     """What a build has found in a run that had `seq` events."""
 
     seq: int
     difference: str
     """The first one. Like a stall, it may hold the user's values."""
+    harm: Harm = Harm.STALLS
+    taken: int | None = None
+    """Set if it concerns only the run's next step: how many entries had left the inbox before that."""
 
 
 _decode = msgspec.json.Decoder(dict[str, Refusal]).decode
 
 
-def read(body: bytes | None, base: int) -> dict[str, Refusal]:
-    """By build, the refusals of the history that begins at `base`.
+def read(body: bytes | None, base: int, next_step: tuple[int, int] | None = None) -> dict[str, Refusal]:
+    """By build, the refusals of the history that begins at `base`, and of the step at this seq and taken.
 
     Damaged ones are left out, since a replay finds them again.
     """
     with contextlib.suppress(UnreadableData):
         if body is not None:
-            found = stored.read(_decode, body, "a run's refusals")
-            return {build: refusal for build, refusal in found.items() if refusal.seq > base}
+            return {
+                build: refusal
+                for build, refusal in stored.read(_decode, body, "a run's refusals").items()
+                if refusal.seq > base and (refusal.taken is None or (refusal.seq, refusal.taken) == next_step)
+            }
     return {}
+
+
+def write(refusals: Mapping[str, Refusal]) -> bytes:
+    """The stored form, in which a long difference is cut short."""
+    return msgspec.json.encode(
+        {
+            build: structs.replace(each, difference=storable(each.difference, _MAX_DIFFERENCE_CHARACTERS))
+            for build, each in refusals.items()
+        }
+    )
 
 
 def added(known: Mapping[str, Refusal], build: str, refusal: Refusal, live: Container[str]) -> bytes:
     """Encode this build's refusal, with those that are known of the other `live` builds."""
-    kept = {name: each for name, each in known.items() if name in live}
-    kept[build] = Refusal(refusal.seq, storable(refusal.difference, _MAX_DIFFERENCE_CHARACTERS))
-    return msgspec.json.encode(kept)
+    return write({name: each for name, each in known.items() if name in live} | {build: refusal})

@@ -10,6 +10,14 @@ def is_harmful(stall: str | None) -> bool:
     return stall is not None and stall.startswith((LOOPING, TOO_LARGE, KILLING))
 
 
+def pinned(build: str | None) -> str:
+    """The stall of a pinned run whose build has no worker."""
+    return (
+        f"it is pinned to build {build!r}, which has no worker for it. Start one, or else terminate the run "
+        "and reset it, which lets the newest build take it."
+    )
+
+
 def too_large(why: str) -> str:
     """The stall of a run whose step cannot be built, stored or read."""
     return (

@@ -6,7 +6,7 @@ from datetime import datetime
 from functools import cache
 from typing import Any, Generic, Literal, Self, TypeVar, Unpack
 
-from msgspec import Raw, structs
+from msgspec import MsgspecError, Raw, structs
 
 from durabbit import extension
 from durabbit.errors import ConfigurationError, InvalidPayload, WrongContext
@@ -16,6 +16,7 @@ from durabbit.extension import (
     Codec,
     Coding,
     FeatureWorkflow,
+    Loss,
     NamedCall,
     Run,
     Signature,
@@ -280,6 +281,14 @@ class Machine(FeatureWorkflow[D, Process[D], SyncProcess[D]], Generic[D]):
     @property
     def _request_signature_(self) -> Signature:
         return self._read_request()
+
+    def _first_loss_(self, started: ev.RunStarted, coding: Coding, build: str) -> Loss | None:
+        """The data stays encoded in the workflow, but its actions would decode it as this build does."""
+        try:
+            data = ProcessState.from_history([started]).root.data
+        except MsgspecError:
+            return Loss(f"the state of machine {self.name!r} cannot be read", is_refusal=True)
+        return self._request_signature_.first_loss([data], {}, coding)
 
     def _current_definition(self) -> MachineDefinition:
         handling = (

@@ -40,6 +40,8 @@ def first_event(id: str, run_id: str, workflow: str, launch: ev.Launch, now: dat
         not_before=now + timedelta(seconds=launch.delay) if launch.delay else None,
         timeout=launch.timeout,
         on_error=launch.on_error,
+        pinned=launch.pinned,
+        encoded_by=launch.encoded_by,
         retry=launch.retry,
     )
     if launch.given is not None:

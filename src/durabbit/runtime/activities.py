@@ -45,8 +45,10 @@ class ActivityCalls:
         ended = await wait
         if type(ended) is ev.ActivityGaveUp:
             raise failures.error_of(ended.failure, scheduled.name, ended.attempts, raises, journal.coding)
+        if journal.decoded is not None and declared and scheduled.action_context:
+            journal.decoded.append((declared, ended.payload))  # A machine's data, for its next action.
         try:
-            return result.decode(ended.payload, journal.coding)
+            return journal.decode(result, ended.payload)
         except errors.InvalidPayload as error:
             calls.loop.halt(
                 f"{error}. It was recorded for the call at {site}: make the annotation accept it."

@@ -203,7 +203,7 @@ def last_result(kind: object = Any, /) -> Any:
     if started.firing is None or not started.firing.has_result:
         raise NotFound(f"run {started.id!r} has no last result. Ask durabbit.has_last_result() first.")
     codec: Codec[Any] = Codec(kind, f"the last result before run {started.id!r}")
-    return codec.decode(started.firing.last_result, instance.coding)
+    return instance.journal.decode(codec, started.firing.last_result)
 
 
 @dataclass(frozen=True)

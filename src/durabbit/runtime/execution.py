@@ -18,6 +18,7 @@ from durabbit.runtime.arguments import Arguments
 from durabbit.runtime.chance import new_seed
 from durabbit.runtime.frames import Site
 from durabbit.runtime.instance import Instance, Program
+from durabbit.runtime.shortfalls import Shortfalls, Wariness
 from durabbit.runtime.upcoming import Upcoming
 
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
@@ -58,6 +59,7 @@ class Execution:
         self.ending: ev.Ending | None = None
         self.replaying_at: int | None = None
         """The position of the input in hand, during a replay and after one that has failed."""
+        self.shortfalls: Shortfalls | None = None
         self._upgrade: ev.RunUpgraded | None = None
         self._paused_in: ev.Input | None = None
         # A cron run that is late must still get its turn, so its timeout counts from its entry.
@@ -75,6 +77,12 @@ class Execution:
             return max(self.started.at, self.started.not_before or self.started.at)
         timer = self.instance.loop.timers.earliest()
         return min(timer[0], self._deadline or timer[0]) if timer else self._deadline
+
+    def beware(self, wariness: Wariness | None) -> None:
+        """Say which shortfalls the next replay or step is to raise."""
+        if wariness or self.shortfalls:
+            self.instance.journal.decoded = None
+            self.shortfalls = Shortfalls(self.instance, self.build, wariness) if wariness else None
 
     # Replay
 
@@ -125,6 +133,8 @@ class Execution:
                 waits = instance.go_on()
             entries = instance.journal.take()
             self.arguments.compare_draws(fed, instance.draws, self.length)
+            if self.shortfalls:
+                self.shortfalls.compare((event for event, _ in entries), recorded, self.length)
             self._count(fed)
         commands = iter([entry for entry in entries if isinstance(entry[0], ev.Command)])
         for event in recorded:
@@ -209,6 +219,11 @@ class Execution:
             else:
                 break
             yield progress
+        if self.shortfalls:
+            rejected = (update for update, _ in progress.rejected)
+            for _ in self.shortfalls.check_step(progress.events, rejected, now):
+                yield progress
+            self.shortfalls = None
         yield progress
 
     def _enter(

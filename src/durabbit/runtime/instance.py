@@ -18,7 +18,7 @@ from durabbit import cpython
 from durabbit.errors import Error, InvalidPayload, PayloadTooLarge, WrongContext
 from durabbit.history import events as ev
 from durabbit.history.failures import Failure, failure_of
-from durabbit.history.payloads import Codec, Coding, Signature
+from durabbit.history.payloads import Codec, Coding, Loss, Signature
 from durabbit.runtime import frames
 from durabbit.runtime.activities import ActivityCalls
 from durabbit.runtime.calls import Calls
@@ -42,8 +42,11 @@ class Program:
     signature: Signature
     coding: Coding
     on_error: OnError
+    first_loss: Callable[[ev.RunStarted, Coding, str], Loss | None]
+    """Says how a build falls short of a history's arguments."""
     retries: bool = False
     """Whether its decorator has a retry policy."""
+    pinned: bool = False
     app: object = None
     """The app's catalog, from which features read its settings."""
 
@@ -160,6 +163,12 @@ class Instance:
         return self._function is not None and self._function.done()
 
     @property
+    def is_pinned(self) -> bool:
+        """Whether the rest of this history must stay with the build that has entered it."""
+        pinned = self.program.pinned if self.started.pinned is None else self.started.pinned
+        return pinned and self.python is not None
+
+    @property
     def _defers_updates(self) -> bool:
         return self.returned or self.mailbox.continuing
 
@@ -259,16 +268,16 @@ class Instance:
 
     def query(self, name: str, now: datetime) -> Raw | Failure:
         """The answer to a query, or why there is none."""
-        with self._between_steps(now):
+        with self.between_steps(now):
             return self.mailbox.query(name)
 
     def objection(self, update: ev.UpdateRequested, now: datetime) -> Failure | None:
         """Why the update is rejected, or None if it is accepted."""
-        with self._between_steps(now):
+        with self.between_steps(now):
             return None if self._defers_updates else self.mailbox.objection(update)
 
     @contextmanager
-    def _between_steps(self, now: datetime) -> Iterator[None]:
+    def between_steps(self, now: datetime) -> Iterator[None]:
         """For code that no replay repeats: it sees the present, and draws nothing from the run's chance."""
         own = self._stopped_clock, self._chance
         self._stopped_clock, self._chance = max(now, self.journal.now), Chance(new_seed())

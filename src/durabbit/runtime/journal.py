@@ -3,13 +3,17 @@
 import asyncio
 from dataclasses import dataclass, field, replace
 from datetime import datetime
-from typing import Self
+from typing import Any, Self, TypeVar
+
+from msgspec import Raw
 
 from durabbit.errors import RunFull, WrongContext
 from durabbit.history import events as ev
 from durabbit.history import limits, sizes
-from durabbit.history.payloads import Coding
+from durabbit.history.payloads import Codec, Coding
 from durabbit.runtime.frames import Site
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -55,6 +59,8 @@ class Journal:
         """Warnings for the worker to log."""
         self.intervals: list[Interval] = []
         self.timer_lags: list[float] = []
+        self.decoded: list[tuple[Codec[Any], Raw]] | None = None
+        """The values that the code has been given, while someone is to check them for lost fields."""
         self._entries: list[tuple[ev.Event, Site | None]] = []
 
     def next_number(self) -> int:
@@ -70,6 +76,13 @@ class Journal:
             self.check_writable()
         self._entries.append((event, site))
         self.step_bytes += sizes.estimate(event)
+
+    def decode(self, codec: Codec[T], raw: Raw) -> T:
+        """Decode a value that has reached the run."""
+        value = codec.decode(raw, self.coding)
+        if self.decoded is not None:
+            self.decoded.append((codec, raw))
+        return value
 
     @property
     def last_site(self) -> Site | None:

@@ -3,7 +3,7 @@
 import asyncio
 import inspect
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextvars import Context, ContextVar
 from dataclasses import dataclass, replace
 from datetime import datetime
@@ -96,6 +96,8 @@ class Mailbox:
         self._announced: dict[str, int] = {}
         self.awaited = dict.fromkeys(awaited)
         """The names of the signals that the code has waited for."""
+        self.codecs: dict[str, Codec[Any]] = {}
+        """Of those that it has waited for in this history."""
         self.owed: dict[str, int] = {}
         """How many messages of each name it holds, whose senders have been told that they are stored."""
         self.held_bytes = 0
@@ -141,6 +143,12 @@ class Mailbox:
         """Whether a task waits for a signal."""
         return any(buffer.receivers for buffer in self._buffers.values())
 
+    def unreceived_since(self, position: int) -> Iterator[ev.SignalReceived]:
+        """The signals in the buffers that came after this position in the history."""
+        for buffer in self._buffers.values():
+            for _, signal in takewhile(lambda entry: entry[0] > position, reversed(buffer.signals)):
+                yield signal
+
     def leftovers(self) -> list[ev.Input]:
         """What a continuation inherits, in the order of arrival."""
         kept: list[tuple[int, ev.Input]] = [*((0, update) for update in self._queued), *self._late_updates]
@@ -177,12 +185,12 @@ class Mailbox:
 
     async def receive(self, name: str, codec: Codec[Any]) -> Any:
         """Wait for a signal. It leaves the buffer only after the wait, so a cancelled wait consumes none."""
-        self.awaited[name] = None
+        self.awaited[name], self.codecs[name] = None, codec
         while True:
             while (buffer := self._buffers[name]).signals and not self._keeps_signals:
                 self._owe(signal := buffer.take(), -1)
                 try:
-                    return codec.decode(signal.payload, self._journal.coding)
+                    return self._journal.decode(codec, signal.payload)
                 except InvalidPayload as error:
                     self._set_aside(signal, str(error))
             buffer.receivers[arrival := self._loop.create_future()] = name in self._announced
@@ -283,6 +291,10 @@ class Mailbox:
         self._queue_rules[name] = objection
         return self._queued
 
+    def queues(self, name: str) -> bool:
+        """Whether updates of this name wait in line."""
+        return name in self._queue_rules
+
     def take_update(self) -> ev.UpdateRequested:
         """Take the oldest update out of the line."""
         update = self._queued.popleft()
@@ -314,7 +326,7 @@ class Mailbox:
     async def _handle(self, handler: UpdateHandler, event: ev.UpdateRequested) -> None:
         ended = ev.UpdateEnded(at=event.at, name=event.name, key=event.key)
         try:
-            value = handler.function(handler.value.decode(event.payload, self._journal.coding))
+            value = handler.function(self._journal.decode(handler.value, event.payload))
             value = await value if inspect.isawaitable(value) else value
             ended.result = handler.result.encode(value, self._journal.coding)
         except (Unloaded, Halted, KeyboardInterrupt):

@@ -71,7 +71,7 @@ class OtherRuns:
             raise refusal_of(end.failure)
         raw = result_of(child.scheduled.id, end.outcome)
         try:
-            return codec.decode(raw, self._journal.coding)
+            return self._journal.decode(codec, raw)
         except InvalidPayload as error:
             self._calls.loop.halt(f"{error}. It was recorded for the child started at {child.site}.")
 

@@ -14,8 +14,6 @@ from durabbit.telemetry.logs import log
 from durabbit.worker.activities.worker import ActivityWorker
 from durabbit.worker.gauges import Gauges
 from durabbit.worker.settings import Settings
-from durabbit.worker.workflows import upgrade
-from durabbit.worker.workflows.worker import WorkflowWorker
 
 PERIOD = 5.0
 _PRUNED_AT_ONCE = 500
@@ -31,26 +29,22 @@ class Maintenance:
         catalog: Catalog,
         connection: Connection,
         settings: Settings,
-        workflows: WorkflowWorker,
         activities: ActivityWorker,
     ) -> None:
         self.gauges = Gauges(connection, settings, activities)
         self._catalog = catalog
         self._connection = connection
         self._settings = settings
-        self._workflows = workflows
         self._activities = activities
         self._started = connection.clock.now()
         self._outdated = False
 
     async def run(self) -> None:
         """Perform the other duties, for ever."""
-        lease, run_routes = self._settings.lease, frozenset(self._settings.run_routes)
+        lease = self._settings.lease
         while True:
             await self.prune()
             await self.gauges.sample()
-            for run_id in await upgrade.left_by_older_workers(self._connection, run_routes):
-                self._workflows.wake(run_id)
             await asyncio.sleep(min(lease / 3, PERIOD, max(self._catalog.retention or lease, 1)))
 
     async def keep_registering(self) -> None:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from durabbit.connection import routes
 from durabbit.definitions import builds
@@ -61,6 +61,22 @@ class Settings:
     def step_lease(self) -> float:
         """The seconds for which a run is held for one step."""
         return min(self.lease, _STEP_LEASE)
+
+    def under(self, build: str) -> "Settings":
+        """These settings for a build of another name."""
+
+        def renamed(texts: Iterable[str]) -> list[str]:
+            parsed = map(routes.Route.parse, texts)
+            return [str(route._replace(build=route.build and build)) for route in parsed]
+
+        return replace(
+            self,
+            build=build,
+            activity_routes=renamed(self.activity_routes),
+            deferred_routes=renamed(self.deferred_routes),
+            limited_routes=renamed(self.limited_routes),
+            process_routes=frozenset(renamed(self.process_routes)),
+        )
 
     @classmethod
     def of(

@@ -12,15 +12,16 @@ from durabbit.connection.messages import (
     CancelTask,
     FleetChanged,
     Hint,
+    OfferAnswered,
     QueryRequest,
     Queued,
     ResultReceipt,
+    RunOffered,
     RunReady,
     TaskEnded,
     TaskReady,
 )
 from durabbit.connection.notifier import RunHeld
-from durabbit.definitions import declarations
 from durabbit.definitions.catalog import Catalog
 from durabbit.errors import Unavailable
 from durabbit.ports.background import Background, ignore_outcome
@@ -32,7 +33,9 @@ from durabbit.worker.activities.host import WorkerHost
 from durabbit.worker.activities.runner import enter_lifespans
 from durabbit.worker.activities.worker import ActivityWorker
 from durabbit.worker.agenda import Agendas
+from durabbit.worker.builds import first_release
 from durabbit.worker.builds.rerouting import Rerouter
+from durabbit.worker.builds.succession import Succession
 from durabbit.worker.builds.watch import FleetWatch
 from durabbit.worker.deliveries import unpack
 from durabbit.worker.health import Health
@@ -43,7 +46,10 @@ from durabbit.worker.sweeper import Sweeper
 from durabbit.worker.workflows.worker import WorkflowWorker
 
 _LAST_RECORDS_SECONDS = 5.0
-_HINTS = (RunHeld, RunReady, QueryRequest, TaskEnded, ResultReceipt, TaskReady, CancelTask, FleetChanged)
+_HINTS = (
+    *(RunHeld, RunReady, QueryRequest, TaskEnded, ResultReceipt, TaskReady, CancelTask),
+    *(FleetChanged, RunOffered, OfferAnswered),
+)
 
 
 class Worker:
@@ -73,10 +79,13 @@ class Worker:
         self.activities = ActivityWorker(
             catalog, connection, settings, client, self._resources, results, agendas.tasks, extend, self.watch
         )
-        self.workflows = WorkflowWorker(catalog, connection, settings, self.activities, results, agendas.runs)
+        self.workflows = WorkflowWorker(
+            catalog, connection, settings, self.activities, results, agendas.runs, self.watch
+        )
         self.sweeper = Sweeper(connection, settings, agendas, self.workflows, self.activities)
         self.rerouter = Rerouter(connection, settings, self.watch, agendas.tasks)
-        self.maintenance = Maintenance(catalog, connection, settings, self.workflows, self.activities)
+        self.maintenance = Maintenance(catalog, connection, settings, self.activities)
+        self._succession = Succession(catalog, connection, settings, self.watch, self.workflows)
         self.health = Health(connection, self.activities, self.maintenance)
 
     # Starting and stopping
@@ -115,10 +124,8 @@ class Worker:
 
     async def _start(self) -> None:
         connection, settings = self._connection, self._settings
-        workflows, coding = self._catalog.workflows, self._catalog.coding
-        declared = {name: declarations.write(workflow, coding) for name, workflow in workflows.items()}
-        await connection.store.publish(connection.app, declared)
         await self.watch.join()
+        await self._succession.publish()
         await self.maintenance.register()
         await connection.store.revive(settings.run_routes)
         metrics.look_for_sdk()
@@ -133,6 +140,8 @@ class Worker:
         self._feeders.keep_running(self.maintenance.keep_registering)
         self._feeders.keep_running(self.maintenance.run)
         self._feeders.keep_running(self.watch.run)
+        self._feeders.keep_running(self._succession.run)
+        self._feeders.keep_running(self.workflows.judge.run)
         self._feeders.keep_running(self.rerouter.run)
         log.info("worker for app %r is ready on queues %s", connection.app, ", ".join(settings.queues))
 
@@ -181,8 +190,16 @@ class Worker:
                 self.activities.hear_of(hint)
             case RunReady() | QueryRequest() | TaskReady() if notifier.lease_on(hint.route) is None:
                 notifier.publish(hint)  # This worker is stopping, so another must take it.
+            case RunReady() | QueryRequest() if hint.passes:
+                first_release.publish(notifier, hint)
+            case RunReady() if is_queued:
+                self.workflows.wake_or_offer(hint.run_id, hint.route)
             case RunReady():
-                self.workflows.wake(hint.run_id, hint.route, is_new=is_queued)
+                self.workflows.wake(hint.run_id, hint.route)
+            case RunOffered():
+                self.workflows.consider(hint)
+            case OfferAnswered():
+                self.workflows.offers.take_answer(hint)
             case QueryRequest():
                 self.workflows.query(hint)
             case FleetChanged():

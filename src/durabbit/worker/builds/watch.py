@@ -31,6 +31,7 @@ class FleetWatch:
     async def join(self) -> None:
         """Give the build its place in the order, before the worker registers."""
         self.own = await self._connection.store.add_build(self._connection.app, self.own.name)
+        await self.refresh()
 
     async def announce(self) -> None:
         """Tell the other workers that this one has registered."""

@@ -5,8 +5,11 @@ from dataclasses import dataclass, field
 
 from durabbit.connection.messages import QueryRequest
 from durabbit.runtime.execution import Execution
+from durabbit.worker.builds.candidates import Standing
 from durabbit.worker.results import TaskResult
 from durabbit.worker.workflows.seats import Seats
+
+_NEW = Standing()
 
 
 @dataclass(eq=False, slots=True)
@@ -38,6 +41,12 @@ class CachedRun:
     """How large its next step had grown when it found no seat, and was dropped."""
     reads_whole_inbox: bool = False
     """Set when a step on a part of its inbox has tried to end the run, or to count its signals."""
+    standing: Standing = _NEW
+    """As it was at the run's latest load."""
+    stays_until: float = 0.0
+    """Until when its results do not move it to a newer build, since that has just had no capacity."""
+    was_declined: bool = False
+    """Whether an offer of it has failed, so that its next step is not offered again."""
     seats: dict[str, Seats] = field(default_factory=dict)
     """Where it has a seat, by what for."""
     recording: Sequence[TaskResult] = ()

@@ -118,6 +118,8 @@ class StepCommit:
             step.worker = None
             self._end(execution.ending, self.arrivals[progress.taken :], policy)
         step.events = [*map(ev.encode, events)]
+        if events:  # Otherwise the store could not refuse a step from the memory of the run's last build.
+            step.build, step.pinned = execution.build, not step.restart and execution.instance.is_pinned
 
     def _seal(self, policy: Policy) -> None:
         """Once the function has ended for good, a signal is taken only while a task waits for one."""

@@ -1,8 +1,15 @@
-"""Answers queries from the state of a run's code."""
+"""Answers queries from the state of a run's code.
+
+A query goes to the builds that could take the run's next step. If one cannot replay the run, or has no
+handler, the request itself carries that to the next, since nothing is stored of a closed run.
+"""
 
 import contextlib
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
+
+from msgspec import structs
 
 from durabbit.connection.messages import Answer, QueryRequest
 from durabbit.connection.notifier import Notifier
@@ -14,11 +21,14 @@ from durabbit.history.failures import Failure
 from durabbit.ports.store import Loaded, StoredRun
 from durabbit.runtime.execution import Execution
 from durabbit.runtime.instance import Instance
+from durabbit.runtime.shortfalls import Shortfall
 from durabbit.worker.workflows import next_run
 from durabbit.worker.workflows.cached_run import CachedRun
 from durabbit.worker.workflows.loading import Overtaken
 from durabbit.worker.workflows.steps import STALLS, Stepper
 
+_MOST_HOPS = 8
+"""A request is dropped after so many, as among workers whose views of the fleet differ."""
 _DELETED = Failure(NotFound.__name__, "it has been deleted")
 _CONTINUING = Failure(
     Unavailable.__name__,
@@ -39,6 +49,9 @@ class Queries:
         try:
             if loaded := await self._catch_up(run):
                 stored, heavy = loaded.run, 0 if loaded.whole else loaded.size
+                run.standing = await self._stepper.placement.standing_of(stored)
+                if not (requests := [each for each in requests if self._is_for_here(run, stored, each)]):
+                    return
                 if _would_harm(stored):
                     self._refuse(requests, _stalled(stored.stall))
                 elif heavy or await self._needs_trial(run, stored, requests):
@@ -54,6 +67,51 @@ class Queries:
         finally:
             run.leave_seats()
 
+    def _is_for_here(self, run: CachedRun, stored: StoredRun, request: QueryRequest) -> bool:
+        """If not, the request has been passed on or refused."""
+        placement = self._stepper.placement
+        builds = self._untried(run, stored, request)
+        if placement.build not in builds:
+            pinned = _stalled(stalls.pinned(stored.build))
+            self._give_up(run, stored, request, request.failure or pinned, request.mismatch_at, tried=False)
+            return False
+        # A repeat may be for want of an answer from the newer build.
+        newer = builds[: builds.index(placement.build)] if not (request.hops or request.repeated) else []
+        if stored.outcome is not None and placement.build not in placement.answerers(run.standing, stored):
+            newer, insists = builds[: builds.index(placement.build)], True
+        else:
+            insists = False
+        return not any(placement.pass_on(request, each, stored.worker, insists=insists) for each in newer)
+
+    def _untried(self, run: CachedRun, stored: StoredRun, request: QueryRequest) -> list[str]:
+        builds = self._stepper.placement.answerers(run.standing, stored, or_any=stored.outcome is not None)
+        return [each for each in builds if each not in request.tried]
+
+    def _give_up(
+        self,
+        run: CachedRun,
+        stored: StoredRun,
+        request: QueryRequest,
+        failure: Failure,
+        mismatch_at: int | None = None,
+        *,
+        tried: bool = True,
+    ) -> None:
+        """Pass the request to the next build, or else refuse it as the build did that got furthest."""
+        placement = self._stepper.placement
+        if request.failure is None or _reach(failure, mismatch_at) > _reach(
+            request.failure, request.mismatch_at
+        ):
+            request = structs.replace(request, failure=failure, mismatch_at=mismatch_at)
+        if tried:
+            request = structs.replace(request, tried=[*request.tried, placement.build])
+        assert request.failure is not None
+        if not (builds := self._untried(run, stored, request)):
+            self._refuse([request], request.failure, request.mismatch_at)
+        elif request.hops < _MOST_HOPS:
+            passed = request if request.tried else structs.replace(request, failure=None)
+            placement.pass_on(passed, builds[0], stored.worker, insists=True)
+
     async def _catch_up(self, run: CachedRun) -> Loaded | None:
         """Take the steps that the run is owed.
 
@@ -67,12 +125,17 @@ class Queries:
             and spare
             and _has_step_to_take(before := loaded.run)
             and not stalls.is_harmful(before.stall)
+            and not await self._is_for_another(before)
         ):
             await self._stepper.from_store(run)
             loaded = await self._stepper.load(run)
             if not (loaded and before.taken < loaded.run.taken < acknowledged):  # A heavy inbox takes many.
                 spare -= 1
         return loaded
+
+    async def _is_for_another(self, stored: StoredRun) -> bool:
+        placement = self._stepper.placement
+        return placement.destination(await placement.standing_of(stored), stored.route) is not None
 
     async def _needs_trial(self, run: CachedRun, stored: StoredRun, requests: list[QueryRequest]) -> bool:
         """A query that has killed a worker comes again, to a worker that does not have its run in memory."""
@@ -96,8 +159,9 @@ class Queries:
             return
         elif trials and (verdict := stepper.suspects.verdict(loaded.run, trials)):
             if loaded.run.outcome is None:
-                await stepper.stall(run, loaded, verdict)
-            self._refuse(requests, _stalled(verdict))
+                await stepper.refuse(run, loaded, verdict)
+            for request in requests:
+                self._give_up(run, loaded.run, request, _stalled(verdict))
         else:
             of = "query " + " or ".join(sorted({repr(request.name) for request in requests})[:3])
             async with stepper.suspects.trial(loaded.run, trials, of) if trials else contextlib.nullcontext():
@@ -106,7 +170,9 @@ class Queries:
     async def _answer(self, run: CachedRun, loaded: Loaded, requests: list[QueryRequest]) -> None:
         stepper, stored, spoiled = self._stepper, loaded.run, True
         try:
-            execution = await stepper.replay(run, loaded)
+            execution = await stepper.replay(
+                run, loaded, stepper.placement.wariness(run.standing, stored.route)
+            )
             arrivals = await stepper.arrivals(loaded, execution, whole=True)
             ahead = bool(arrivals) or not execution.entered
             if ahead:
@@ -115,13 +181,27 @@ class Queries:
             if instance.mailbox.withholds_signals and execution.ending is None and stored.outcome is None:
                 self._refuse(requests, _CONTINUING)
             else:
-                await stepper.watchdog.drive(instance, self._call(requests, instance, ev.moment(loaded.now)))
+                await stepper.watchdog.drive(instance, self._call(run, loaded, requests, instance))
             spoiled = ahead or instance.loop.halted is not None
         except STALLS as error:
-            self._refuse(requests, _stalled(error), run.execution.replaying_at if run.execution else None)
+            await self._fall_short(run, stored, requests, error)
         finally:
             if spoiled:
                 stepper.unload(run)
+
+    async def _fall_short(
+        self, run: CachedRun, stored: StoredRun, requests: list[QueryRequest], error: Exception
+    ) -> None:
+        """For a run that this build cannot replay. One that is open need not be tried here again."""
+        placement, execution = self._stepper.placement, run.execution
+        position = execution.replaying_at if execution else None
+        if not placement.is_alone:
+            cause = error if isinstance(error, Shortfall) else str(error)
+            run.standing = await placement.refuse(
+                stored, cause, execution.started.format if execution else None
+            )
+        for request in requests:
+            self._give_up(run, stored, request, _stalled(error), position)
 
     async def _look_ahead(
         self, run: CachedRun, execution: Execution, arrivals: list[ev.Event], now: datetime
@@ -137,16 +217,21 @@ class Queries:
             successor, arrivals = following
             execution = run.execution = stepper.new_execution(successor)
 
-    def _call(self, requests: Iterable[QueryRequest], instance: Instance, now: datetime) -> Iterator[None]:
+    def _call(
+        self, run: CachedRun, loaded: Loaded, requests: Iterable[QueryRequest], instance: Instance
+    ) -> Iterator[None]:
         """Call each query's handler and send its answer. Yields after each, so that other work can run."""
         for request in requests:
-            refused = request.name not in instance.mailbox.queries
-            value = instance.query(request.name, now)
-            if isinstance(value, Failure):
-                answer = Answer(request.request_id, failure=value, refused=refused)
+            is_known = request.name in instance.mailbox.queries
+            value = instance.query(request.name, ev.moment(loaded.now))
+            if not isinstance(value, Failure):
+                self._notifier.send(request.reply_to, Answer(request.request_id, value))
+            elif is_known or not request.name:  # A query with no name asks only for the replay.
+                self._notifier.send(
+                    request.reply_to, Answer(request.request_id, failure=value, refused=not is_known)
+                )
             else:
-                answer = Answer(request.request_id, value)
-            self._notifier.send(request.reply_to, answer)
+                self._give_up(run, loaded.run, request, value)
             yield
 
     def _refuse(
@@ -167,6 +252,11 @@ def _would_harm(run: StoredRun) -> bool:
     if run.outcome is not None or run.stall is None or not stalls.is_harmful(run.stall):
         return False
     return _has_step_to_take(run) or not run.stall.startswith(stalls.TOO_LARGE)
+
+
+def _reach(failure: Failure, mismatch_at: int | None) -> float:
+    """How far the build that refuses a query has got with the replay."""
+    return math.inf if failure.type == NotFound.__name__ else -1 if mismatch_at is None else mismatch_at
 
 
 def _stalled(cause: object) -> Failure:

@@ -37,10 +37,12 @@ from durabbit.operations import control, resets
 from durabbit.ports.store import Changed, Loaded, Step, StoredRun, TooLarge
 from durabbit.runtime import arguments
 from durabbit.runtime.execution import Execution, StepProgress
+from durabbit.runtime.shortfalls import Shortfall, Wariness
 from durabbit.telemetry.logs import RunLog, fields_of
 from durabbit.values import Status, storable
 from durabbit.worker.activities.worker import ActivityWorker
 from durabbit.worker.agenda import Agenda
+from durabbit.worker.builds.runs import Destination, RunPlacement
 from durabbit.worker.results import TaskResult
 from durabbit.worker.settings import Settings
 from durabbit.worker.workflows import admission, provisional, reports, suspects
@@ -65,6 +67,7 @@ _ENDS_BEFORE_A_SEAL = 3
 _LONGEST_SEAL = 300
 _SHARED_SECONDS = 5
 _SHORT_HISTORY = 100
+_STAYING_SECONDS = 5
 _MESSAGES = (ev.SignalReceived, ev.UpdateRequested)
 
 
@@ -95,12 +98,15 @@ class Stepper:
         activities: ActivityWorker,
         agenda: Agenda,
         lines: Admission,
+        placement: RunPlacement,
     ) -> None:
+        self.placement = placement
         self.watchdog = Watchdog(settings.step_timeout)
         self.loader = Loader(connection)
         self.suspects = Suspects(connection, settings, self.watchdog)
         self.address = connection.address if settings.cache else None
         """Where the news of its runs should come, unless it keeps no runs."""
+        self.steps_taken = 0
         self._catalog = catalog
         self._connection = connection
         self._settings = settings
@@ -144,8 +150,8 @@ class Stepper:
             self.unload(run)  # Another worker may have upgraded it, with another seed.
         return await self.loader.load(run.run_id, run.seq, seated="load" in run.seats)
 
-    async def replay(self, run: CachedRun, loaded: Loaded) -> Execution:
-        """Bring the run's code to the end of its stored history."""
+    async def replay(self, run: CachedRun, loaded: Loaded, wariness: Wariness | None) -> Execution:
+        """Bring the run's code to the end of its stored history. Only another build's is checked warily."""
         stored, now = loaded.run, ev.moment(loaded.now)
         if stored.base >= run.seq:
             self.unload(run)
@@ -155,6 +161,8 @@ class Stepper:
             execution = run.execution = self.new_execution(started)
         if execution.instance.journal.format < ev.FORMAT and not loaded.whole:
             execution.expect_upgrade(await pages.upgrade_notes(), now)
+        is_own = stored.build == execution.build and stored.seq > stored.base + 1
+        execution.beware(None if is_own else wariness)
         while not pages.is_finished:
             if run.claimed_at and not loaded.whole:
                 await self._keep_holding(run)
@@ -163,6 +171,9 @@ class Stepper:
             if events:
                 run.shared_until = time.monotonic() + _SHARED_SECONDS
                 await self.watchdog.drive(execution.instance, execution.replay(events, now))
+        if execution.shortfalls:
+            await self.watchdog.drive(execution.instance, execution.shortfalls.check_history(now))
+            execution.beware(None)
         run.route, run.seq, run.taken = stored.route, stored.seq, stored.taken
         run.generation = stored.generation
         return execution
@@ -225,6 +236,8 @@ class Stepper:
             return False
         if (due := execution.due) and due <= now:
             return False
+        if not self.placement.is_alone and self.should_move(run):
+            return False
         instance = execution.instance
         calls = instance.calls.open
         if len(calls) > len(results) and time.monotonic() < run.shared_until:
@@ -235,6 +248,19 @@ class Stepper:
                 return False
         # A message may come twice, and a task that has lost its lease may end twice.
         return len(results) == 1 or len({result.reply.number for result in results}) == len(results)
+
+    def should_move(self, run: CachedRun) -> bool:
+        """Whether a step from memory would pass over another build. If not, the run stays for a while."""
+        now = time.monotonic()
+        if self.placement.destination(run.standing, run.route, may_offer=now > run.stays_until):
+            return True
+        self._let_stay(run)
+        return False
+
+    def _let_stay(self, run: CachedRun) -> None:
+        """To move a run costs more than to begin one, so a newer build's capacity goes to new runs first."""
+        if (now := time.monotonic()) > run.stays_until and self.placement.has_newer(run.standing, run.route):
+            run.stays_until = now + _STAYING_SECONDS
 
     def begin_from_memory(self, run: CachedRun, now: datetime) -> Begun:
         """Feed the run the results that it is recording, for one slice if its code may run now."""
@@ -297,6 +323,8 @@ class Stepper:
             if not await self._claim(run.run_id) or not (loaded := await self.load(run)):
                 return
             stored = loaded.run
+            if await self._passes_over(run, loaded):
+                return
             if loaded.whole and not (run.step_bytes or stored.losses or stalls.is_harmful(stored.stall)):
                 await self._step(run, loaded)
             elif len(self._lines.parked) - len(self._connection.locks) < admission.MAX_PARKED:
@@ -309,6 +337,36 @@ class Stepper:
         finally:
             run.claimed_at = 0.0
             run.leave_seats()
+
+    async def _passes_over(self, run: CachedRun, loaded: Loaded) -> bool:
+        """Hand the run over if its step is for another build, or stall it if that has no worker."""
+        stored, placement = loaded.run, self.placement
+        may_offer, run.was_declined = not run.was_declined, False
+        if stored.outcome is not None or stored.status == Status.PAUSED:
+            return False
+        standing = run.standing = await placement.standing_of(stored)
+        if to := placement.destination(standing, stored.route, stored.worker, may_offer=may_offer):
+            await self._hand_over(run, loaded, to)
+            return True
+        if standing.pinned and standing.build != placement.build:
+            await self._stall(run, loaded, stalls.pinned(standing.build))
+            return True
+        if not placement.is_alone:
+            self._let_stay(run)
+        return False
+
+    async def _hand_over(self, run: CachedRun, loaded: Loaded, to: Destination) -> None:
+        """Release the run with the other worker's name on it, so that its news goes there from now on."""
+        stored = loaded.run
+        self.unload(run)
+        step = _step_after(stored)
+        step.worker, step.due, step.waits = to.worker, loaded.now, True
+        if stored.stall:  # It is stalled until some build has taken a step.
+            step.status, step.stall = Status.STALLED, stored.stall
+        if await self._commit(step) is None:
+            run.woken = True
+        else:
+            self.placement.send(run.run_id, stored.route, to)
 
     async def _claim_runs(self, run_ids: list[str]) -> list[bool]:
         connection = self._connection
@@ -344,9 +402,9 @@ class Stepper:
         if stored.cancel and stored.seq == 1 and (harm or stalls.is_harmful(stored.stall)):
             await self._cancel_unentered(run, stored, ev.decode(stored.cancel))
         elif harm:
-            await self.stall(run, loaded, harm)
+            await self.refuse(run, loaded, harm)
         elif is_retry and stored.stall and loaded.now < self._next_retry:
-            await self.stall(run, loaded, stored.stall)
+            await self._stall(run, loaded, stored.stall)
         else:
             with self.watchdog.loopers.retry(stored.id) if is_retry else contextlib.nullcontext():
                 async with (
@@ -371,7 +429,7 @@ class Stepper:
             self._connection.notifier.wake(run.run_id, stored.route)
             return
         try:
-            execution = await self.replay(run, loaded)
+            execution = await self.replay(run, loaded, self.placement.wariness(run.standing, stored.route))
             arrivals = await self.arrivals(loaded, execution, whole=run.reads_whole_inbox)
             if execution.instance.calls.open and any(isinstance(each, _MESSAGES) for each in arrivals):
                 run.signalled_until = time.monotonic() + _SHARED_SECONDS
@@ -382,12 +440,14 @@ class Stepper:
                 await self._snooze(run, step, loaded.now + min(0.05 + waited / 10, 5))
             else:
                 await self._advance(run, loaded, self._begin(run, step, arrivals, ev.moment(loaded.now)))
+        except Shortfall as shortfall:
+            await self.refuse(run, loaded, shortfall)
         except STALLS as error:
-            await self.stall(run, loaded, await self._cause(run, stored, error))
+            await self.refuse(run, loaded, await self._cause(run, stored, error))
         except (Unavailable, Crowded, Overtaken):
             raise
         except Exception as error:
-            await self.stall(run, loaded, f"its history or inbox may be damaged: a step raised {error!r}")
+            await self.refuse(run, loaded, f"its history or inbox may be damaged: a step raised {error!r}")
             raise
 
     async def _advance(self, run: CachedRun, loaded: Loaded, commit: StepCommit) -> None:
@@ -454,13 +514,28 @@ class Stepper:
         whole = await self._connection.load((run.run_id, 0))
         return resets.stall_of(whole, resets.Mismatch(position, text)) if whole else text
 
-    async def stall(self, run: CachedRun, loaded: Loaded, cause: str) -> None:
+    async def refuse(self, run: CachedRun, loaded: Loaded, cause: str | Shortfall) -> None:
+        """Leave a run that this build cannot take to one that can. If there is none, it is stalled."""
+        stored, placement = loaded.run, self.placement
+        format = run.execution.started.format if run.execution else None
+        standing = run.standing = await placement.refuse(stored, cause, format)
+        if placement.is_stalled(standing, stored.route):
+            await self._stall(run, loaded, f"{cause}{placement.other_refusals(standing, stored.route)}")
+            return
+        self.unload(run)
+        run.step_bytes = 0
+        if to := placement.destination(standing, stored.route):
+            await self._hand_over(run, loaded, to)
+        else:  # The others would do no better after all.
+            run.woken = True
+
+    async def _stall(self, run: CachedRun, loaded: Loaded, cause: str) -> None:
         """Try again later. The run's timeout needs none of its code, so that still passes."""
         stored, started = loaded.run, run.execution.started if run.execution else None
         run_log = _log_of(run, stored)
         self.unload(run)
         run.step_bytes = 0
-        if started is None and stalls.is_harmful(cause):
+        if started is None and (stalls.is_harmful(cause) or stored.pinned):
             with contextlib.suppress(*STALLS):  # This may be the very read that is too large.
                 started = await self.loader.started(loaded)
         # To close a cron run would end its series.
@@ -489,6 +564,7 @@ class Stepper:
     def _begin(self, run: CachedRun, step: Step, arrivals: Sequence[ev.Event], now: datetime) -> StepCommit:
         assert run.execution is not None
         connection, step.worker = self._connection, self.address
+        run.execution.beware(self.placement.wariness(run.standing, run.route))
         caller = self._activities.placement.caller
         return StepCommit(
             connection.app, run.execution, step, run.route, run.generation, arrivals, now, caller
@@ -519,7 +595,14 @@ class Stepper:
         run.seq, run.taken, run.due = step.seq + len(step.events), step.taken_after, step.due
         if step.events:
             run.step_bytes = 0
+            if (
+                run.standing.build != step.build
+                or run.standing.pinned != step.pinned
+                or run.standing.refusals
+            ):
+                run.standing = run.standing.after(step)
         run.refused_ends = 0
+        self.steps_taken += 1
         commit.execution.size += sum(map(len, step.events))
         route = step.restart[2] if step.restart else run.route
         if changed.cancelled:

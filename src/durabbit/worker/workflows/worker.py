@@ -48,7 +48,7 @@ from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
 
 from durabbit.connection.connection import Connection
-from durabbit.connection.messages import QueryRequest, RunReady, TaskEnded
+from durabbit.connection.messages import OfferAnswered, QueryRequest, RunOffered, RunReady, TaskEnded
 from durabbit.definitions.catalog import Catalog
 from durabbit.history import events as ev
 from durabbit.ports.background import Background, wait_or_timeout
@@ -56,6 +56,11 @@ from durabbit.ports.store import Changed, Due, NewRun
 from durabbit.telemetry.logs import log
 from durabbit.worker.activities.worker import ActivityWorker
 from durabbit.worker.agenda import Agenda
+from durabbit.worker.builds.candidates import Standing
+from durabbit.worker.builds.judge import Judge
+from durabbit.worker.builds.offers import Offers
+from durabbit.worker.builds.runs import RunPlacement
+from durabbit.worker.builds.watch import FleetWatch
 from durabbit.worker.results import Results, TaskResult
 from durabbit.worker.settings import Settings
 from durabbit.worker.workflows.admission import Admission
@@ -72,6 +77,8 @@ _LIGHT_RUN_BYTES = 64 * 2**10
 _LOCK_CHECK_SECONDS = 0.05
 _ROOM_CHECK_SECONDS = 0.02
 _LONGEST_WAIT_FOR_ROOM = 0.25
+_SECONDS_TO_A_SLOT = 0.05
+"""How long a run that has been accepted counts against the free slots, before its first task does."""
 
 
 class WorkflowWorker:
@@ -85,9 +92,15 @@ class WorkflowWorker:
         activities: ActivityWorker,
         results: Results,
         agenda: Agenda,
+        watch: FleetWatch,
     ) -> None:
+        self.offers = Offers(connection.notifier, self._take_back)
+        self._placement = RunPlacement(connection, settings, watch, self.offers)
         self._lines = Admission(results.news)
-        self._stepper = Stepper(catalog, connection, settings, activities, agenda, self._lines)
+        self._stepper = Stepper(
+            catalog, connection, settings, activities, agenda, self._lines, self._placement
+        )
+        self.judge = Judge(connection, settings, watch, self._stepper, activities)
         self._queries = Queries(connection.notifier, self._stepper)
         self.watchdog = self._stepper.watchdog
         self.affinity = Affinity(connection.notifier)
@@ -103,6 +116,8 @@ class WorkflowWorker:
         self._ready: deque[CachedRun] = deque()
         self._starts: dict[CachedRun, ev.RunStarted] = {}
         """The first events of the adopted runs that have yet to be served."""
+        self._accepted: deque[float] = deque()
+        """When the latest offers were accepted."""
         self._tasks = Background()
         self._all_idle = asyncio.Event()
         self._lock_check: asyncio.TimerHandle | None = None
@@ -117,6 +132,9 @@ class WorkflowWorker:
         if is_known or (size > _LIGHT_START_BYTES and not self._has_room_for(new.route, size)):
             self.wake(run_id, new.route, is_new=True)
         elif run := self._line_up(run_id, new.route, is_new=True):
+            if not self._placement.is_alone and self._stepper.should_move(run):
+                run.woken = True
+                return
             run.adopted, run.opening_bytes, self._starts[run] = True, size, started
             if size > _LIGHT_START_BYTES:
                 self._cached_bytes += size
@@ -129,6 +147,34 @@ class WorkflowWorker:
         """Take a step on whatever the store has for the run. One that probably `is_new` waits longest."""
         if run := self._line_up(run_id, route, is_new=is_new):
             run.woken = True
+
+    def wake_or_offer(self, run_id: str, route: str) -> None:
+        """For a wake from a queue. Its run is probably new, so it goes to a newer build unread."""
+        is_known = self._placement.is_alone or run_id in self._busy or run_id in self._idle
+        if not is_known and (to := self._placement.destination(Standing(), route)):
+            self._placement.send(run_id, route, to)
+        else:
+            self.wake(run_id, route, is_new=True)
+
+    def consider(self, offer: RunOffered) -> None:
+        """Answer another build's offer, and take its run if there is capacity or no choice."""
+        notifier, now = self._connection.notifier, asyncio.get_running_loop().time()
+        while self._accepted and self._accepted[0] < now - _SECONDS_TO_A_SLOT:
+            self._accepted.popleft()
+        is_open = self._activities.accepting
+        room = self._activities.slots.free - max(len(self._busy), len(self._accepted)) if is_open else 0
+        if accepted := bool(offer.run_id) and is_open and (room > 0 or offer.insists):
+            self.wake(offer.run_id, offer.route)
+            self._accepted.append(now)
+        notifier.send(
+            offer.reply_to, OfferAnswered(offer.number, notifier.address, accepted, room > accepted)
+        )
+
+    def _take_back(self, run_id: str, route: str) -> None:
+        if not self._activities.accepting:
+            self._connection.notifier.publish(RunReady(run_id, route))
+        elif run := self._line_up(run_id, route, is_new=False):
+            run.woken = run.was_declined = True
 
     def query(self, request: QueryRequest) -> None:
         """Answer a query from the run's state."""
@@ -233,6 +279,7 @@ class WorkflowWorker:
         """Abandon the steps that are under way, and unload every run. The step loop must have ended."""
         await self._tasks.cancel()
         self.affinity.close()
+        self.offers.close()
         if self._lock_check:
             self._lock_check.cancel()
         runs = [*self._busy.values(), *self._idle.values()]

@@ -1,0 +1,122 @@
+"""Finds what a build's code would get wrong of a run without stalling it, while another build might not.
+
+A lone build drops a field that its class lacks, sets aside a signal that it cannot decode, and fails a run
+whose arguments it cannot decode. Beside other builds it is *wary*, and raises `Shortfall` first.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import datetime
+from typing import Any, NamedTuple
+
+from msgspec import Raw
+
+from durabbit.errors import NondeterminismError
+from durabbit.history import events as ev
+from durabbit.history.payloads import Codec
+from durabbit.history.refusals import Harm
+from durabbit.runtime.instance import Instance
+
+
+class Wariness(NamedTuple):
+    """Of which shortfalls another live build may be free."""
+
+    rejections: bool
+    lost_fields: bool
+    unknown_signals: bool
+
+
+class Shortfall(NondeterminismError):
+    """Raised in place of a replay or a step that another build may do better. Its text quotes no value."""
+
+    def __init__(self, text: str, harm: Harm, *, is_lasting: bool) -> None:
+        super().__init__(text)
+        self.harm = harm
+        self.is_lasting = is_lasting
+        """Whether it lies in the history. Otherwise it concerns only the step."""
+
+
+class Shortfalls:
+    """Watches one replay or one step of a wary build."""
+
+    def __init__(self, instance: Instance, build: str, wariness: Wariness) -> None:
+        self._instance = instance
+        self._build = build
+        self._wariness = wariness
+        self._is_entered = instance.python is not None
+        self._since = instance.journal.position
+        instance.journal.decoded = [] if wariness.lost_fields else None
+
+    def compare(self, made: Iterable[ev.Event], recorded: Iterable[ev.Event], position: int) -> None:
+        """Check that the replay of one input has turned down no message that the history has taken."""
+        if self._wariness.rejections and (new := {*_turned_down(made)} - {*_turned_down(recorded)}):
+            text = f"at event {position}, the code no longer takes the value of {min(new)}"
+            raise Shortfall(text, Harm.REJECTS, is_lasting=True)
+
+    def check_history(self, now: datetime) -> Iterator[None]:
+        """Check the arguments, and the values that a replay has decoded."""
+        self._check_arguments(now, may_reject=self._instance.python is None)
+        yield from self._check_values(self._take_decoded(), now, is_lasting=True)
+
+    def check_step(
+        self, events: Sequence[ev.Event], rejected: Iterable[ev.UpdateRequested], now: datetime
+    ) -> Iterator[None]:
+        """Check a step that has recorded these events, and has rejected these updates."""
+        if not self._is_entered:
+            self._check_arguments(now, may_reject=True)
+        values = self._take_decoded()
+        if mail := self._instance.mail:
+            for event in events:
+                if type(event) is ev.SignalSetAside and self._wariness.rejections:
+                    raise _in_step(f"the code cannot decode signal {event.name!r}", Harm.REJECTS)
+            for signal in mail.unreceived_since(self._since):
+                if codec := mail.codecs.get(signal.name):
+                    values.append((codec, signal.payload))
+                elif self._wariness.unknown_signals:
+                    raise _in_step(f"the code has yet to wait for signal {signal.name!r}", Harm.LOSES)
+            for update in rejected:
+                if handler := mail.updates.get(update.name):  # Its validator's word stands.
+                    values.append((handler.value, update.payload))
+                elif self._wariness.rejections and not mail.queues(update.name):
+                    raise _in_step(f"the code has no handler for update {update.name!r}", Harm.REJECTS)
+        yield from self._check_values(values, now, is_lasting=False)
+
+    def _take_decoded(self) -> list[tuple[Codec[Any], Raw]]:
+        journal = self._instance.journal
+        values, journal.decoded = journal.decoded or [], None
+        return values
+
+    def _check_arguments(self, now: datetime, *, may_reject: bool) -> None:
+        instance, wariness = self._instance, self._wariness
+        if not (wariness.lost_fields or (may_reject and wariness.rejections)):
+            return
+        with instance.between_steps(now):
+            loss = instance.program.first_loss(instance.started, instance.coding, self._build)
+        if loss and loss.is_refusal and may_reject and wariness.rejections:
+            raise Shortfall(loss.text, Harm.REJECTS, is_lasting=True)
+        if loss and wariness.lost_fields:
+            raise Shortfall(loss.text, Harm.LOSES, is_lasting=True)
+
+    def _check_values(
+        self, values: Iterable[tuple[Codec[Any], Raw]], now: datetime, *, is_lasting: bool
+    ) -> Iterator[None]:
+        instance, wariness = self._instance, self._wariness
+        for codec, raw in values:
+            with instance.between_steps(now):
+                loss = codec.first_loss(raw, instance.coding)
+            if loss and loss.is_refusal and wariness.rejections and not is_lasting:
+                raise _in_step(loss.text, Harm.REJECTS)
+            if loss and not loss.is_refusal and wariness.lost_fields:
+                raise Shortfall(loss.text, Harm.LOSES, is_lasting=is_lasting)
+            yield
+
+
+def _in_step(text: str, harm: Harm) -> Shortfall:
+    return Shortfall(text, harm, is_lasting=False)
+
+
+def _turned_down(events: Iterable[ev.Event]) -> Iterator[str]:
+    for event in events:
+        if type(event) is ev.SignalSetAside:
+            yield f"signal {event.name!r}"
+        elif type(event) is ev.UpdateEnded and event.failure:
+            yield f"update {event.name!r}"

@@ -1,0 +1,191 @@
+"""Applies the rule in `candidates` for one worker: says where a run should go, and stores its refusals."""
+
+import dataclasses
+import random
+from collections.abc import Collection
+from typing import NamedTuple
+
+from msgspec import structs
+
+from durabbit.connection.batcher import Batcher
+from durabbit.connection.connection import Connection
+from durabbit.connection.fleet import BEFORE_BUILDS, newness
+from durabbit.connection.messages import QueryRequest, RunReady
+from durabbit.history import refusals
+from durabbit.history.refusals import Harm, Refusal
+from durabbit.ports.store import StoredBuild, StoredRun, Verdict
+from durabbit.runtime.shortfalls import Shortfall, Wariness
+from durabbit.worker.builds import candidates, first_release
+from durabbit.worker.builds.candidates import Standing
+from durabbit.worker.builds.offers import Offers
+from durabbit.worker.builds.watch import FleetWatch
+from durabbit.worker.settings import Settings
+
+
+class Destination(NamedTuple):
+    """Another build's worker, which should have a run."""
+
+    worker: str | None
+    """None for those from before builds, which only the run's queue reaches."""
+    insists: bool = True
+    """False if the run may stay where it is, should that worker be full."""
+
+
+class RunPlacement:
+    """Where the runs that reach one worker belong."""
+
+    def __init__(self, connection: Connection, settings: Settings, watch: FleetWatch, offers: Offers) -> None:
+        self.build = settings.build
+        self._connection = connection
+        self._routes = frozenset(settings.run_routes)
+        self._watch = watch
+        self._offers = offers
+        self.store_verdict: Batcher[Verdict, bool] = Batcher(
+            connection.background,
+            connection.store.judge,
+            key=_run_of,
+            locks=connection.locks,
+            run=_run_of,
+        )
+
+    @property
+    def is_alone(self) -> bool:
+        """Whether no other build has a worker."""
+        builds = self._watch.fleet.builds
+        return len(builds) == (self.build in builds)
+
+    def live_on(self, route: str) -> list[StoredBuild]:
+        """Newest first. This worker counts, even if it has withdrawn or its registration has lapsed."""
+        live, own = self._watch.fleet.builds_on(route), self._watch.own
+        if own in live or (live and route not in self._routes):
+            return live
+        return sorted([own, *live], key=newness, reverse=True)
+
+    async def standing_of(self, run: StoredRun) -> Standing:
+        """The run's standing, with a view of the fleet that is fresh enough to act on it."""
+        if run.build not in (None, self.build) and not self._watch.fleet.addresses(
+            run.build or "", run.route
+        ):
+            await self._watch.refresh()  # Its build may be new, and not dead.
+        return first_release.with_their_stall(Standing.of(run), run)
+
+    def wariness(self, run: Standing, route: str) -> Wariness | None:
+        """What this build must leave to another."""
+        return None if self.is_alone else candidates.wariness(run, self.live_on(route), self._watch.own)
+
+    # Steps
+
+    def is_stalled(self, run: Standing, route: str) -> bool:
+        """Whether no live build can take the run."""
+        return candidates.is_stalled(run, self.live_on(route))
+
+    def has_newer(self, run: Standing, route: str) -> bool:
+        """Whether a newer build than this one is a candidate."""
+        return candidates.candidates(run, self.live_on(route))[:1] != [self.build]
+
+    def destination(
+        self, run: Standing, route: str, worker: str | None = None, *, may_offer: bool = True
+    ) -> Destination | None:
+        """Who should take the run's next step, if not this worker. `worker` is the one that its row names."""
+        if self.is_alone or not (names := candidates.candidates(run, self.live_on(route))):
+            return None
+        fleet, offers, is_candidate = self._watch.fleet, self._offers, self.build in names
+        if is_candidate:
+            names = names[: names.index(self.build)]
+        last = None if is_candidate else candidates.last_resort(run, names)
+        for name in names if may_offer else ():
+            if name in (last, BEFORE_BUILDS.name):
+                break
+            if free := offers.with_capacity(fleet.addresses(name, route), worker):
+                return Destination(free, insists=False)
+        if last is None:
+            return None
+        if last == BEFORE_BUILDS.name:
+            return Destination(None)
+        addresses = fleet.addresses(last, route)
+        return Destination(
+            offers.answering([worker] if worker in addresses and worker else ())
+            or offers.with_capacity(addresses)
+            or offers.answering(addresses)
+            or random.choice(addresses)
+        )
+
+    def send(self, run_id: str, route: str, to: Destination) -> None:
+        """Tell the worker that a run's next step is for it."""
+        if to.worker:
+            self._offers.send(to.worker, run_id, route, insists=to.insists)
+        else:
+            first_release.publish(self._connection.notifier, RunReady(run_id, route))
+
+    # Queries
+
+    def answerers(self, run: Standing, stored: StoredRun, *, or_any: bool = False) -> list[str]:
+        """The builds that may answer a query, the best first. With `or_any`, the other live ones follow."""
+        live = self.live_on(stored.route)
+        readers = (each.name for each in live if each.name or not (run.build or each.name in run.refusals))
+        return [*dict.fromkeys([*candidates.candidates(run, live), *(readers if or_any else ())])]
+
+    def pass_on(self, request: QueryRequest, build: str, worker: str | None, *, insists: bool) -> bool:
+        """Send a query to a worker of this build. Without `insists`, only to one that has capacity."""
+        notifier, offers = self._connection.notifier, self._offers
+        if build == BEFORE_BUILDS.name:
+            first_release.publish(notifier, request)
+            return True
+        addresses = self._watch.fleet.addresses(build, request.route)
+        if not addresses:
+            return False
+        if insists:
+            address: str | None = offers.answering(addresses, worker) or random.choice(addresses)
+        else:
+            address = offers.with_capacity(addresses, worker)
+        if address:
+            offers.probe(address)
+            notifier.send(address, structs.replace(request, hops=request.hops + 1))
+        return address is not None
+
+    # Refusals
+
+    def refusal(self, run: StoredRun, cause: str | Shortfall) -> Refusal:
+        """This build's, for a stall or a shortfall."""
+        if isinstance(cause, Shortfall):
+            return Refusal(run.seq, str(cause), cause.harm, None if cause.is_lasting else run.taken)
+        return Refusal(run.seq, cause)
+
+    def verdict(self, run: StoredRun, found: Collection[tuple[str, Refusal]]) -> Verdict:
+        """What to store of these refusals. It keeps those of other builds that still live."""
+        live = self._watch.fleet.builds
+        known = {name: each for name, each in Standing.of(run).refusals.items() if name in live}
+        fits = (run.build or "") if run.fits == self.build else None
+        return Verdict(run.run_id, run.seq, fits, refusals.write(known | dict(found)))
+
+    async def refuse(self, run: StoredRun, cause: str | Shortfall, format: int | None) -> Standing:
+        """Store that this build does not take the run, whose history began in this format, if that is known.
+
+        Returns its new standing, with a fresh view of the fleet, since a stall may follow.
+        """
+        await self._watch.refresh()
+        standing = first_release.with_their_stall(Standing.of(run), run, format)
+        found = {**standing.refusals, self.build: self.refusal(run, cause)}
+        verdict = self.verdict(run, [each for each in found.items() if self._is_live(each[0])])
+        if verdict.refusals != run.refusals and run.outcome is None:
+            await self.store_verdict(verdict)
+        return dataclasses.replace(standing, refusals=found)
+
+    def other_refusals(self, run: Standing, route: str) -> str:
+        """For the end of a stall's text: why the other live builds do not take the run."""
+        live = self.live_on(route)
+        able, lines = candidates.eligible(run, live), []
+        for build in (each for each in live if each.name and each.name != self.build):
+            if build not in able:
+                why = "is not the run's pinned build" if run.pinned else "is older than the run's own"
+                lines.append(f"Build {build.name!r} {why}.")
+            elif run.harm_of(build.name) is Harm.STALLS:
+                lines.append(f"Build {build.name!r} has refused it: {run.refusals[build.name].difference}")
+        return "\n".join(["", f"That is what build {self.build!r} has found.", *lines]) if lines else ""
+
+    def _is_live(self, build: str) -> bool:
+        return build == self.build or build in self._watch.fleet.builds
+
+
+def _run_of(verdict: Verdict) -> str:
+    return verdict.run_id

@@ -1,0 +1,380 @@
+"""Each run goes to the newest build that can take it. The workers are in the test's own process."""
+
+import asyncio
+import contextlib
+import logging
+from collections import Counter
+from dataclasses import dataclass
+
+import pytest
+
+import durabbit
+from durabbit.worker.builds import pythons
+from durabbit.worker.workflows.steps import Stepper
+from tests.support.waiting import becomes, eventually, reaches
+from tests.support.workers import worker_of
+
+go = durabbit.Signal("go", bool)
+seen = durabbit.Query("seen", list)
+
+
+def here():
+    return durabbit.workflow_info().build
+
+
+def version(stack, *calls, patched=(), **options):
+    """An app whose `order` makes these calls, and notes the build of its first step and of each signal's."""
+    app = stack.app()
+
+    @app.activity
+    async def work() -> None: ...
+
+    app.activity(name="check")(work._function_)
+
+    @app.workflow(**options)
+    async def order(again: bool = False) -> list:
+        builds = [here()]
+        seen.handle(lambda: builds)
+        for name in calls:
+            if name not in patched or durabbit.patched(name):
+                await work.options(name=name)()
+        while await go.receive():
+            builds.append(here())
+        if again:
+            order.continue_as_new()
+        return [*builds, here()]
+
+    return app
+
+
+@contextlib.asynccontextmanager
+async def deployed(app, build, *others, **settings):
+    """A worker, once the other workers know of it."""
+    async with app.worker(build=build, **settings) as client:
+        await eventually(lambda: all(build in worker_of(each).watch.fleet.builds for each in others))
+        yield client
+
+
+async def asleep(client, id, calls=1, **arguments):
+    run = await start(client, id, **arguments)
+    await reaches(run, "activity_completed", calls)
+    return run
+
+
+async def start(client, id, **arguments):
+    return await client.start(client._catalog_.workflows["order"].options(id=id), **arguments)
+
+
+async def ended(run, steps=0):
+    """Its result, after this many more steps."""
+    for _ in range(steps):
+        count = len(await run.history())
+        await run.signal(go, True)
+
+        async def has_stepped(count=count):
+            return any(getattr(each, "seen", None) for each in (await run.history())[count:])
+
+        await eventually(has_stepped)
+    await run.signal(go, False)
+    return await asyncio.wait_for(run.result(), 30)
+
+
+def stalls(caplog):
+    return [each.getMessage() for each in caplog.records if "stalled" in each.getMessage()]
+
+
+async def test_a_patched_deploy_stalls_no_run(rabbitmq, caplog):
+    old, new = version(rabbitmq, "work"), version(rabbitmq, "check", "work", patched=["check"])
+    async with deployed(old, "v1", cache=0) as first, old.connect() as client:
+        before = [await asleep(client, f"before-{number}") for number in range(5)]
+        async with deployed(new, "v2", first, cache=0):
+            after = [await asleep(client, f"after-{number}", 2) for number in range(5)]
+            results = await asyncio.gather(*(ended(run, 2) for run in before + after))
+            assert {(await run.describe()).build for run in before + after} == {"v2"}
+    assert results == [["v1", "v2", "v2", "v2"]] * 5 + [["v2"] * 4] * 5
+    assert not stalls(caplog)
+
+
+async def test_a_run_that_differs_stays_behind_and_is_tried_once(stack, caplog, monkeypatch):
+    replays, new_execution = Counter(), Stepper.new_execution
+
+    def counted(stepper, started):
+        replays[stepper.placement.build] += 1
+        return new_execution(stepper, started)
+
+    async with deployed(version(stack, "work"), "v1") as first:
+        run = await asleep(first, "behind", again=True)
+        monkeypatch.setattr(Stepper, "new_execution", counted)
+        async with deployed(version(stack, "check"), "v2", first) as second:
+            await eventually(lambda: replays["v2"])
+            assert await second.get("behind").query(seen) == ["v1"]
+            tried = replays["v2"]
+            for count in range(1, 4):
+                await second.get("behind").signal(go, True)
+                assert await second.get("behind").query(seen) == ["v1"] * (count + 1)
+            assert replays["v2"] == tried <= 2  # The judge, and perhaps the query beside it.
+            assert (await run.describe()).build == "v1"
+
+            await run.signal(go, False)
+            assert await ended(run) == ["v2", "v2"]  # It has continued as new.
+    assert not stalls(caplog)
+
+
+async def test_a_run_stalls_only_while_no_live_build_can_take_it(rabbitmq):
+    old = version(rabbitmq, "work")
+    async with deployed(old, "v1") as client:
+        await asleep(client, "left")
+    async with (
+        deployed(version(rabbitmq, "check"), "v2") as second,
+        deployed(version(rabbitmq), "v3", second),
+    ):
+        await (run := second.get("left")).signal(go, False)
+        error = (await becomes(run, "stalled")).error
+        assert "'v2'" in error and "'v3'" in error and error.count("no longer matches") == 2
+        async with deployed(old, "v1"):
+            assert await asyncio.wait_for(run.result(), 30) == ["v1", "v1"]
+
+
+async def test_a_run_never_moves_to_an_older_build_until_a_rollback(rabbitmq):
+    app = version(rabbitmq, "work")
+    async with deployed(app, "v1") as first, deployed(app, "v2", first, cache=0) as second:
+        run = await asleep(first, "inside the old worker")
+        await run.signal(go, True)
+        assert await run.query(seen) == ["v2", "v2"]
+        await first.rollback("v1")
+        await eventually(
+            lambda: all(next(iter(worker_of(each).watch.fleet.builds)) == "v1" for each in (first, second))
+        )
+        assert await ended(run) == ["v2", "v2", "v1"]
+        assert await ended(await start(second, "new")) == ["v1", "v1"]
+
+
+async def test_a_pinned_run_stays_until_it_continues_and_waits_for_its_build(rabbitmq):
+    app = version(rabbitmq, "work", pinned=True)
+    async with deployed(app, "v1") as client:
+        await asleep(client, "pinned", again=True)
+        await client.start(app._catalog_.workflows["order"].options(id="free", pinned=False))
+        await reaches(client.get("free"), "activity_completed")
+    async with deployed(app, "v2") as second:
+        assert await ended(second.get("free")) == ["v1", "v2"]
+        await (run := second.get("pinned")).signal(go, True)
+        assert "pinned to build 'v1'" in (await becomes(run, "stalled")).error
+        with pytest.raises(durabbit.NondeterminismError, match="pinned"):
+            await run.query(seen)
+        async with deployed(app, "v1", second):
+            assert await run.query(seen) == ["v1", "v1"]
+            await run.signal(go, False)
+            assert await ended(run) == ["v2", "v2"]
+
+
+async def test_timers_children_and_cron_ticks_move(rabbitmq):
+    app, ticks = rabbitmq.app(), []
+
+    @app.activity
+    async def note(build: str) -> None:
+        ticks.append(build)
+
+    @app.workflow(pinned=True, cron="@every 1s")
+    async def tick() -> None:
+        await note(here())
+
+    @app.workflow
+    async def child() -> str:
+        return here()
+
+    @app.workflow(pinned=True)
+    async def parent() -> list:
+        await go.receive()
+        return [await child(), here()]
+
+    @app.workflow
+    async def polls() -> None:
+        while here() == "v1":
+            await asyncio.sleep(0.05)
+
+    async with deployed(app, "v1") as first:
+        _, family, polling = [await first.start(each) for each in (tick, parent, polls)]
+        await eventually(lambda: ticks)
+        async with deployed(app, "v2", first):
+            assert await ended(family) == ["v2", "v1"]
+            await asyncio.wait_for(polling.result(), 30)
+            await eventually(lambda: ticks[-1] == "v2")
+
+
+async def test_builds_compete_only_for_one_name_on_one_queue(embedded):
+    app = version(embedded, "work")
+    async with deployed(app, "v1") as first, deployed(app, "v2", first, queues=["other"]):
+        assert await ended(await start(first, "mine")) == ["v1", "v1"]
+
+
+async def test_a_closed_run_is_queried_and_checked_for_a_reset_by_a_build_that_replays_it(rabbitmq):
+    async with deployed(version(rabbitmq, "work"), "v1") as first:
+        await ended(await start(first, "closed"))
+        async with deployed(version(rabbitmq, "check"), "v2", first) as second:
+            for client in (first, second):
+                assert await client.get("closed").query(seen) == ["v1"]
+                with pytest.raises(durabbit.NotFound, match="no handler"):
+                    await client.get("closed").query("unheard of")
+            assert await asyncio.wait_for((await second.get("closed").reset()).result(), 30) == ["v1", "v1"]
+
+
+async def test_older_builds_take_what_the_newest_has_no_capacity_for(rabbitmq):
+    app, release = rabbitmq.app(), asyncio.Event()
+
+    @app.activity
+    async def slow() -> None:
+        await release.wait()
+
+    @app.workflow
+    async def job() -> str:
+        build = here()
+        await slow()
+        return build
+
+    async with deployed(app, "v1") as first, deployed(app, "v2", first, concurrency=2):
+        runs = await asyncio.gather(*(first.start(job) for _ in range(20)))
+        for run in runs:
+            await reaches(run, "activity_scheduled")
+        release.set()
+        begun = Counter([await run.result() for run in runs])
+    assert begun["v1"] > begun["v2"] > 0
+
+
+@dataclass
+class Plain:
+    sku: str
+
+
+@dataclass
+class Gift:
+    sku: str
+    note: str = ""
+
+
+def basket(stack, item):
+    """An app whose items are of this class."""
+    app = stack.app()
+    add, swap = durabbit.Signal("add", item), durabbit.Update("swap", item, str)
+
+    @app.activity
+    async def hold() -> None:
+        await asyncio.Event().wait()
+
+    @app.workflow
+    async def holder() -> None:
+        await hold()
+
+    async def order(first) -> list:
+        items = [first]
+        if item is Gift:
+            durabbit.Query("count", int).handle(lambda: len(items))
+        swap.handle(lambda new: items.append(new) or here())
+        while (added := await add.receive()).sku != "end":
+            items.append(added)
+        return [[getattr(each, "note", None) for each in items], here()]
+
+    order.__annotations__["first"] = item
+    app.workflow(order)
+    return app, add, swap
+
+
+@contextlib.asynccontextmanager
+async def full(app, build, *others):
+    """A worker with no capacity, which the others have found out."""
+    async with deployed(app, build, *others, concurrency=1, grace=0) as client:
+        await client.start("holder")
+        await eventually(lambda: not worker_of(client).activities.slots.free)
+        yield client
+
+
+@pytest.mark.parametrize("carrier", ["argument", "signal", "update"])
+async def test_an_old_build_loses_no_field_while_a_newer_one_can_take_the_run(rabbitmq, carrier):
+    (old, *_), (new, _add, _swap) = basket(rabbitmq, Plain), basket(rabbitmq, Gift)
+    async with deployed(old, "v1") as first, full(new, "v2", first), rabbitmq.app().connect() as client:
+        gift = {"sku": "tea", "note": "for you"}
+        plain = await first.start("order", {"sku": "cup"})
+        run = await client.start("order", gift if carrier == "argument" else {"sku": "cup"})
+        await reaches(run, "run_entered")
+        if carrier == "signal":
+            await run.signal("add", gift)
+        elif carrier == "update":
+            assert await run.update("swap", gift) == "v2"
+        for each in (plain, run):
+            await each.signal("add", {"sku": "end"})
+        notes, build = await run.result()
+        assert (notes[-1], build) == ("for you", "v2")
+        assert await plain.result() == [[None], "v1"]
+
+
+async def test_a_query_reaches_the_build_that_has_its_handler(rabbitmq):
+    (old, *_), (new, *_) = basket(rabbitmq, Plain), basket(rabbitmq, Gift)
+    async with deployed(old, "v1") as first, full(new, "v2", first):
+        run = await first.start("order", {"sku": "cup"})
+        await reaches(run, "run_entered")
+        assert await run.query("count") == 1
+
+
+async def test_a_rollback_loses_no_field_while_the_build_that_has_it_lives(rabbitmq):
+    (old, *_), (new, add, _) = basket(rabbitmq, Plain), basket(rabbitmq, Gift)
+    async with deployed(old, "v1") as first, deployed(new, "v2", first) as second:
+        run = await second.start("order", {"sku": "cup"})
+        await run.signal(add, Gift("tea", "for you"))
+        assert await run.query("count") == 2
+        await first.rollback("v1")
+        await eventually(lambda: next(iter(worker_of(second).watch.fleet.builds)) == "v1")
+        await run.signal("add", {"sku": "end"})
+        assert await run.result() == [["", "for you"], "v2"]
+
+
+@dataclass
+class Strict:
+    sku: str
+    note: str
+
+
+async def test_what_the_newest_build_cannot_decode_goes_to_an_older_one_that_can(rabbitmq, caplog):
+    caplog.set_level(logging.WARNING)
+    (old, *_), (new, *_) = basket(rabbitmq, Plain), basket(rabbitmq, Strict)
+    whole, end = {"sku": "cup", "note": ""}, {"sku": "end", "note": ""}
+    async with deployed(old, "v1") as first:
+        signalled = await first.start("order", whole)
+        await signalled.signal("add", {"sku": "tea"})
+        await reaches(signalled, "signal_received")
+        async with deployed(new, "v2", first), rabbitmq.app().connect() as client:
+            started, garbled = await client.start("order", {"sku": "cup"}), await client.start("order", 7)
+            for run in (started, signalled):
+                await run.signal("add", end)
+            assert await started.result() == [[None], "v1"]
+            assert await signalled.result() == [[None, None], "v1"]
+            with pytest.raises(durabbit.WorkflowFailed, match="InvalidPayload"):
+                await garbled.result()
+    assert not stalls(caplog)
+
+
+async def test_an_old_worker_that_restarts_does_not_publish_its_options(embedded):
+    old, new = version(embedded, labels={"by": "v1"}), version(embedded, labels={"by": "v2"})
+
+    async def published():
+        async with embedded.app().connect() as client:
+            return (await (await client.start("order")).describe()).labels["by"]
+
+    async with deployed(old, "v1"):
+        pass
+    async with deployed(new, "v2") as second, deployed(old, "v1", second):
+        assert await published() == "v2"
+        await second.rollback("v1")
+
+        async def has_followed():
+            return await published() == "v1"
+
+        await eventually(has_followed)
+
+
+async def test_another_version_of_python_is_another_build_under_a_given_name(embedded, monkeypatch):
+    app, minor = version(embedded, "work"), pythons.MINOR
+    async with deployed(app, "v1") as first:
+        monkeypatch.setattr(pythons, "MINOR", minor + 1)
+        async with app.worker(build="v1"):
+            await eventually(lambda: worker_of(first).watch.fleet.is_mixed)
+            assert [each.name for each in await first.builds()] == [f"v1-py3{minor + 1}", "v1"]
+            assert await ended(await start(first, "new")) == [f"v1-py3{minor + 1}"] * 2
