@@ -19,7 +19,7 @@ from durabbit.errors import Unavailable
 from durabbit.history import stalls
 from durabbit.ports.background import wait_or_timeout
 from durabbit.ports.store import Loaded, StoredRun, Verdict
-from durabbit.runtime.shortfalls import Shortfall, Wariness
+from durabbit.runtime.shortfalls import Shortfall
 from durabbit.values import Status
 from durabbit.worker.activities.worker import ActivityWorker
 from durabbit.worker.builds import candidates
@@ -141,10 +141,9 @@ class Judge:
 
     async def _judge(self, loaded: Loaded) -> Verdict:
         stepper, stored = self._stepper, loaded.run
-        run = CachedRun(stored.run_id, stored.route)
-        wariness = self._placement.wariness(Standing.of(stored), stored.route) or Wariness(True, False, False)
+        run = CachedRun(stored.run_id, stored.route, standing=Standing.of(stored))
         try:
-            await stepper.arrivals(loaded, await stepper.replay(run, loaded, wariness), whole=False)
+            await stepper.arrivals(loaded, await stepper.replay(run, loaded), whole=False)
         except Shortfall as shortfall:
             return self._refusal(stored, shortfall)
         except STALLS as error:

@@ -170,9 +170,7 @@ class Queries:
     async def _answer(self, run: CachedRun, loaded: Loaded, requests: list[QueryRequest]) -> None:
         stepper, stored, spoiled = self._stepper, loaded.run, True
         try:
-            execution = await stepper.replay(
-                run, loaded, stepper.placement.wariness(run.standing, stored.route)
-            )
+            execution = await stepper.replay(run, loaded)
             arrivals = await stepper.arrivals(loaded, execution, whole=True)
             ahead = bool(arrivals) or not execution.entered
             if ahead:

@@ -37,7 +37,7 @@ from durabbit.operations import control, resets
 from durabbit.ports.store import Changed, Loaded, Step, StoredRun, TooLarge
 from durabbit.runtime import arguments
 from durabbit.runtime.execution import Execution, StepProgress
-from durabbit.runtime.shortfalls import Shortfall, Wariness
+from durabbit.runtime.shortfalls import Shortfall
 from durabbit.telemetry.logs import RunLog, fields_of
 from durabbit.values import Status, storable
 from durabbit.worker.activities.worker import ActivityWorker
@@ -150,7 +150,7 @@ class Stepper:
             self.unload(run)  # Another worker may have upgraded it, with another seed.
         return await self.loader.load(run.run_id, run.seq, seated="load" in run.seats)
 
-    async def replay(self, run: CachedRun, loaded: Loaded, wariness: Wariness | None) -> Execution:
+    async def replay(self, run: CachedRun, loaded: Loaded) -> Execution:
         """Bring the run's code to the end of its stored history. Only another build's is checked warily."""
         stored, now = loaded.run, ev.moment(loaded.now)
         if stored.base >= run.seq:
@@ -162,7 +162,7 @@ class Stepper:
         if execution.instance.journal.format < ev.FORMAT and not loaded.whole:
             execution.expect_upgrade(await pages.upgrade_notes(), now)
         is_own = stored.build == execution.build and stored.seq > stored.base + 1
-        execution.beware(None if is_own else wariness)
+        execution.beware(None if is_own else self.placement.wariness(run.standing, stored.route))
         while not pages.is_finished:
             if run.claimed_at and not loaded.whole:
                 await self._keep_holding(run)
@@ -429,7 +429,7 @@ class Stepper:
             self._connection.notifier.wake(run.run_id, stored.route)
             return
         try:
-            execution = await self.replay(run, loaded, self.placement.wariness(run.standing, stored.route))
+            execution = await self.replay(run, loaded)
             arrivals = await self.arrivals(loaded, execution, whole=run.reads_whole_inbox)
             if execution.instance.calls.open and any(isinstance(each, _MESSAGES) for each in arrivals):
                 run.signalled_until = time.monotonic() + _SHARED_SECONDS
