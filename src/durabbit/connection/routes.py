@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import NamedTuple
 
 from durabbit.history import events as ev
@@ -12,7 +13,7 @@ DEFERRED = "deferred"
 """For a run's activities beyond its fair share of the queue. Workers pull them from the store."""
 LIMITED = "limited"
 """For activities with a `limit` or a `rate`. Workers pull them from the store, through a limiter."""
-RESERVED = "@"
+_RESERVED = "@"
 """Joins the kind of a route to the build that it is reserved for."""
 _NOBODY = "!"
 
@@ -27,12 +28,13 @@ class Route(NamedTuple):
     build: str | None = None
     """The one build whose workers serve it, or what `nobody_among` gives. A plain route has none."""
 
-    @classmethod
-    def parse(cls, text: str) -> "Route":
+    @staticmethod
+    @lru_cache(maxsize=4096)
+    def parse(text: str) -> "Route":
         """The route that this text names."""
         app, queue, kind, name = text.split("/", 3)
-        kind, _, build = kind.partition(RESERVED)
-        return cls(app, queue, kind, name, build or None)
+        kind, _, build = kind.partition(_RESERVED)
+        return Route(app, queue, kind, name, build or None)
 
     def __str__(self) -> str:
         return route(*self)
@@ -65,7 +67,7 @@ class Route(NamedTuple):
 
 def route(app: str, queue: str, kind: str, name: str, build: str | None = None) -> str:
     """A route as text."""
-    return f"{app}/{queue}/{kind}{RESERVED}{build}/{name}" if build else f"{app}/{queue}/{kind}/{name}"
+    return f"{app}/{queue}/{kind}{_RESERVED}{build}/{name}" if build else f"{app}/{queue}/{kind}/{name}"
 
 
 def nobody_among(builds: Iterable[str]) -> str:

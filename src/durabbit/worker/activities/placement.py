@@ -8,6 +8,7 @@ that it claims, and *leaves* one that is not for it, with no attempt charged.
 
 import random
 from collections.abc import Collection, Iterator
+from functools import cached_property
 from typing import NamedTuple
 
 from msgspec import Raw, structs
@@ -54,9 +55,9 @@ class Placement:
         """The callers for whose workers the fleet has been read anew."""
         self._logged: set[tuple[str, str]] = set()
 
-    @property
+    @cached_property
     def caller(self) -> Caller:
-        """What the tasks that this worker issues say of it."""
+        """What the tasks that this worker issues say of it. It is known once the worker has joined."""
         return Caller(self._build, self._watch.own.first_seen)
 
     @property
@@ -69,8 +70,9 @@ class Placement:
 
     def place(self, task: NewTask, spec: TaskSpec, *, starts_here: bool) -> None:
         """Reserve a new task for a build, if one that lives on its route must not have it."""
-        if build := self._reserved_for(Route.parse(task.route), spec, (), prefers_own=starts_here):
-            task.route = str(Route.parse(task.route)._replace(build=build))
+        route = Route.parse(task.route)
+        if build := self._reserved_for(route, spec, (), prefers_own=starts_here):
+            task.route = str(route._replace(build=build))
             task.due = spec.issued  # The one worker that hears of it may be full, while another is idle.
 
     def route_after(self, claim: Claim) -> str:
@@ -84,7 +86,7 @@ class Placement:
     def announce(self, hint: TaskReady, trace: ev.Carrier | None = None, *, elsewhere: bool = False) -> None:
         """Tell the workers that serve a task's route of it. A sweep finds a task that none hears of."""
         notifier = self._connection.notifier
-        if routes.RESERVED not in hint.route or not (route := Route.parse(hint.route)).build:
+        if not (route := Route.parse(hint.route)).build:
             notifier.publish(hint, trace)
             return
         addresses = self._watch.fleet.addresses(route.build, str(route.announced))
