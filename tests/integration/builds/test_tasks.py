@@ -11,6 +11,7 @@ import tenacity
 import durabbit
 from durabbit.dashboard import fleet as queues
 from durabbit.worker.activities.placement import Placement
+from durabbit.worker.builds import rerouting
 from tests.support.harness import (
     HOUR,
     attempts,
@@ -328,7 +329,8 @@ async def test_an_older_build_leaves_a_chunk_and_an_actions_payload_that_it_woul
     assert "old" not in fleet.attempts
 
 
-async def test_a_newer_build_does_not_wait_for_the_lease_of_a_dead_one_to_take_its_tasks(fleet):
+async def test_a_newer_build_does_not_wait_for_the_lease_of_a_dead_one_to_take_its_tasks(fleet, monkeypatch):
+    monkeypatch.setattr(rerouting, "SILENCE", 0)
     await fleet.serve("old", New)
     start = await fleet.call()
     dead = await fleet.serve("dead", New, lease=HOUR)

@@ -72,7 +72,7 @@ from durabbit.worker.activities.extension import Extend
 from durabbit.worker.activities.fetcher import Fetcher
 from durabbit.worker.activities.leases import Claim, LeaseLost, Leases
 from durabbit.worker.activities.outcome import AttemptOutcome, Release, Retry, has_expired
-from durabbit.worker.activities.placement import Placement
+from durabbit.worker.activities.placement import Leave, Placement
 from durabbit.worker.activities.remote import RemoteAttempts, RemoteEnd
 from durabbit.worker.activities.renewer import Renewer
 from durabbit.worker.activities.slotless import Slotless
@@ -416,8 +416,7 @@ class ActivityWorker:
     async def _leave(self, claim: Claim) -> None:
         """Leave a task to another build, unless a fresh view of the fleet shows that it is for this one."""
         if leave := await self.placement.leave(claim):
-            self.leases.drop(claim)  # It may be claimed again before the store answers.
-            await self._completer.leave(claim.task, leave)
+            await self._record(claim, leave)
         else:
             await self._process(claim)
 
@@ -497,7 +496,7 @@ class ActivityWorker:
 
     # From the outcome to the store
 
-    async def _record(self, claim: Claim, outcome: AttemptOutcome) -> bool:
+    async def _record(self, claim: Claim, outcome: AttemptOutcome | Leave) -> bool:
         """Record an activity's outcome. Returns False if another worker holds its lease."""
         if isinstance(outcome, ev.ActivityCompleted):
             self.slots.add_result(claim, len(outcome.result))
@@ -507,6 +506,8 @@ class ActivityWorker:
                 self.leases.drop(claim)  # It may be claimed again before the store answers.
                 if isinstance(outcome, Retry):
                     return await self._completer.retry(claim, outcome)
+                if isinstance(outcome, Leave):
+                    return await self._completer.leave(claim.task, outcome)
                 return await self._completer.release(claim, outcome)
         recorded = await self._complete(claim, outcome)
         if recorded and isinstance(outcome, ev.ActivityGaveUp) and not (failure := outcome.failure).answer:

@@ -6,10 +6,13 @@ from durabbit.connection import routes
 from durabbit.connection.connection import Connection
 from durabbit.connection.routes import Route
 from durabbit.ports.background import wait_or_timeout
+from durabbit.worker import maintenance
 from durabbit.worker.agenda import Agenda
 from durabbit.worker.builds.watch import MIXED_PERIOD, PERIOD, FleetWatch
 from durabbit.worker.settings import Settings
 
+SILENCE = maintenance.PERIOD + 3
+"""The seconds after which a worker has surely missed a registration."""
 _MOVED_AT_ONCE = 1000
 _PATIENCE = 2.0
 """Two sweeps, either of which finds a task whose hint is lost."""
@@ -67,18 +70,18 @@ class Rerouter:
         return route._replace(build=newest) if newest and route.build != routes.nobody_among(live) else None
 
     async def _stand_in(self, route: Route) -> Route | None:
-        """This worker's route, if it is newer than a build that has free slots and yet takes no task.
+        """This worker's route, if it is newer than a build that has fallen silent and takes no task.
 
         That one may have been killed, and is then registered until its lease ends.
         """
         fleet, own, announced = self._watch.fleet, self._watch.own, str(route.announced)
         build = fleet.builds.get(route.build or "")
-        if build is None or route.limiter or not fleet.addresses(own.name, announced):
+        if build is None or not fleet.addresses(own.name, announced):
             return None
         workers = [fleet.workers[address] for address in fleet.addresses(build.name, announced)]
         is_newer = own.first_seen > build.first_seen and own.rank > build.rank
-        if not is_newer or all(worker.busy >= worker.slots for worker in workers):
+        now = self._connection.clock.now()
+        if not is_newer or any(worker.seen > now - SILENCE for worker in workers):
             return None
-        horizon = self._connection.clock.now() - _PATIENCE
-        is_ignored = await self._connection.store.due_tasks([str(route)], horizon, 1)
+        is_ignored = await self._connection.store.due_tasks([str(route)], now - _PATIENCE, 1)
         return route._replace(build=own.name) if is_ignored else None
