@@ -13,7 +13,7 @@ from tests.integration.cli import shop
 from tests.support.harness import HOUR
 from tests.support.proxy import Proxy
 from tests.support.staging import CHARGES, ORDERS, Stage
-from tests.support.waiting import eventually
+from tests.support.waiting import eventually, reaches
 from tests.support.workers import worker_of
 
 
@@ -204,6 +204,20 @@ async def test_the_blocking_client_has_the_same_calls(stage):
     await asyncio.to_thread(use)
 
 
+async def test_the_test_environment_has_one_build():
+    app = durabbit.App("nap")
+
+    @app.workflow
+    async def nap() -> None:
+        await asyncio.sleep(HOUR)
+
+    async with durabbit.testing.environment(app) as env:
+        await reaches(run := await env.start(nap), "timer_started")
+        [build], [worker] = await env.builds(), await env.workers()
+        assert build.name == worker.build == (await run.describe()).build == await env.rollback(build.name)
+        assert (build.workers, build.needed_by, build.unjudged) == (1, 1, 0)
+
+
 async def test_doctor_names_a_needed_build_that_has_no_worker(cli, stage):
     async def warnings():
         checks = json.loads((await cli("doctor", "--json")).out)
@@ -218,3 +232,42 @@ async def test_doctor_names_a_needed_build_that_has_no_worker(cli, stage):
     assert warning.startswith("Build 'old' is needed by 1 run that no worker of it serves.")
     await stage.judge("r", fits="new")
     assert await warnings() == []
+
+
+async def test_a_deploy_script_waits_for_the_run_that_the_new_code_cannot_take(cli, rabbitmq):
+    go = durabbit.Signal("go", None)
+
+    def version(is_new):
+        app = rabbitmq.app()
+
+        @app.activity
+        async def wrap() -> None: ...
+
+        @app.workflow
+        async def order(is_gift: bool) -> None:
+            if is_gift and not is_new:
+                await wrap()
+            await asyncio.sleep(0.001)
+            await go.receive()
+
+        return app
+
+    def command(*words):
+        return cli("builds", *words, "-A", rabbitmq.name, "--store", rabbitmq.store)
+
+    async with version(is_new=False).worker(build="old") as client:
+        for id in ("gift", "plain"):
+            run = await client.start((await client.workflow("order")).options(id=id), id == "gift")
+            await reaches(run, "timer_fired")
+        async with version(is_new=True).worker(build="new"):
+
+            async def is_judged():
+                return [(each.needed_by, each.unjudged) for each in await client.builds()][1] == (1, 0)
+
+            await eventually(is_judged)
+            [needing] = (await command("runs", "old", "--json")).json()
+            assert needing["id"] == "gift" and "wrap" in needing["difference"]
+            assert "needed by 1 run" in (await command("wait", "old", "--timeout", "0")).error()
+            await client.get("gift").signal(go)
+            (await command("wait", "--newest", "new", "--timeout", "40")).succeeded()
+            assert (await client.get("gift").describe()).status == "completed"

@@ -5,6 +5,8 @@ import json
 
 import pytest
 
+from durabbit.testing.contracts import rows
+from tests.support.staging import Stage
 from tests.support.waiting import reaches
 
 SOURCE = """
@@ -89,3 +91,31 @@ async def test_a_followed_history_replays_and_a_bad_event_is_named(cli, bakery, 
     (tmp_path / "bun.json").write_text(lines.replace('"python"', '"cobra"'))
     [result] = json.loads((await cli("replay", "-A", "old", "--file", "bun.json", "--json")).out)
     assert result["error"].startswith("event 1 of bun.json cannot be read")
+
+
+async def test_runs_that_would_stay_behind_are_told_from_pinned_and_stalling_ones(cli, bakery):
+    async def replay(*flags):
+        ended = await cli("replay", "-A", "new", "--json", *flags)
+        outlooks = {each["source"]: (each["outlook"], each["stays_on"]) for each in json.loads(ended.out)}
+        return ended.status, outlooks, ended.err
+
+    async with importlib.import_module("old").app.connect() as client:
+        status, outlooks, said = await replay("--allow-behind")
+        assert (status, outlooks) == (1, {"rye": ("stalls", None), "floor": ("moves", None)})
+        assert "1 run would stall" in said
+
+        floor = await client.get("floor").describe()
+        await (stage := Stage(client)).worker(floor.build, "default/runs/bake", "default/runs/sweep")
+        await rows.advance(stage.store, floor.run_id, build=floor.build, pinned=True)
+        for flags, wanted in ((), 1), (["--allow-behind"], 0):
+            status, outlooks, said = await replay(*flags)
+            assert status == wanted
+            assert outlooks == {"rye": ("stays_behind", floor.build), "floor": ("pinned", floor.build)}
+            assert f"1 run would stay behind on build {floor.build!r}" in said
+            assert f"1 run would stay pinned to build {floor.build!r}" in said
+
+        # New code under the old name would replace the very workers that could keep the run.
+        assert (await replay("--build", floor.build))[1] == {
+            "rye": ("stalls", None),
+            "floor": ("moves", None),
+        }

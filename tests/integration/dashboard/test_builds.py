@@ -5,6 +5,7 @@ from playwright.async_api import expect
 
 from durabbit.dashboard import Dashboard, run_list
 from scripts.asgi_server import serving
+from tests.integration.dashboard import shop
 from tests.integration.dashboard.test_browser import MARKUP, button
 from tests.support.staging import Stage
 from tests.support.visiting import Visitor
@@ -61,3 +62,9 @@ async def test_a_rollback_is_guarded(stage):
         assert (await visitor.submit("builds?act=drop&to=old")).status == 400
         assert "These have workers: 'new', 'old'" in (await visitor.submit(f"{url}er")).alert
     assert (await stage.client.builds())[0].name == "new"
+
+
+async def test_a_runs_page_has_its_build(env, visitor, start):
+    await start(shop.listener, "order-1")
+    [build] = await env.builds()
+    assert f"Build {build.name}" in (await visitor.open("run?id=order-1")).part("facts")
