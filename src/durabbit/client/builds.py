@@ -9,9 +9,8 @@ from typing import Literal
 from durabbit.connection.connection import Connection
 from durabbit.errors import Unavailable
 from durabbit.history import events as ev
-from durabbit.history import refusals
 from durabbit.operations import retirement
-from durabbit.operations.builds import Survey
+from durabbit.operations.builds import Survey, refusals_of
 from durabbit.operations.retirement import Retirement
 from durabbit.values import Status
 
@@ -72,7 +71,7 @@ async def runs_needing(survey: Survey, build: str, after: str = "") -> AsyncIter
         which = run.id, run.run_id, run.workflow, Status(run.status)
         if (judge := survey.judge_of(run)) is None:
             yield NeedingRun(*which, "pinned" if run.pinned else "no newer build", None, None)
-        elif refusal := refusals.read(run.refusals, run.base).get(judge):
+        elif refusal := refusals_of(run).get(judge):
             yield NeedingRun(*which, "differs", judge, refusal.difference)
         else:
             yield NeedingRun(*which, "not judged yet", None, None)

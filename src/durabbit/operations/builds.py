@@ -78,7 +78,7 @@ class Survey:
         """By the build that they need, the runs that their judge has yet to try. Only their rows can tell."""
         found = Counter[str | None]()
         async for run in _merged(self._unjudged(self.counts), ""):
-            if (judge := self.judge_of(run)) and judge not in refusals.read(run.refusals, run.base):
+            if (judge := self.judge_of(run)) and judge not in refusals_of(run):
                 found[self.need_of(run)] += 1
         return found
 
@@ -120,11 +120,16 @@ async def _merged(sources: list[_Pages], after: str) -> AsyncIterator[StoredRun]
             heads[stream] = following
 
 
+def refusals_of(run: StoredRun) -> dict[str, refusals.Refusal]:
+    """By build, the refusals of the run's history and of its next step."""
+    return refusals.read(run.refusals, run.base, (run.seq, run.taken))
+
+
 def keeper_of(run: StoredRun, fleet: Fleet, incoming: str) -> str | None:
     """The live build on which a run would go on, if the `incoming` build did not take it."""
     if run.stall:
         return None
-    refused = refusals.read(run.refusals, run.base)
+    refused = refusals_of(run)
     live = [each.name for each in fleet.builds_on(run.route) if each.name not in (incoming, *refused)]
     if run.seq - run.base <= 1:  # No code has entered this history, so any build may.
         return next(iter(live), None)
