@@ -5,7 +5,7 @@ import inspect
 import durabbit
 
 EXPORTS = """
-    Activity ActivityFailed AlreadyStarted App AttemptTimeout BatchFailed CancelMode CancelScope
+    Activity ActivityFailed AlreadyStarted App AttemptTimeout BatchFailed BuildInfo CancelMode CancelScope
     CancellationToken CancellationTokenHandling CatchUp ChildRun Client CommandRefused ConfigurationError
     Error Finding HandlerFailed HeartbeatTimeout IfClosed IfRunning InvalidPayload InvalidSchedule Machine
     NondeterminismError NotFound OnError OnParentClose Overlap PayloadTooLarge Process ProcessExecutionError
