@@ -184,9 +184,9 @@ async def test_a_task_that_another_workers_step_made_is_not_taken_for_a_reserved
             await commit([structs.replace(step, new_tasks=[other])])
             return await commit(steps)
 
-        async def slow(run_id):
+        async def slow(*args):
             await claimed.wait()
-            return await tasks(run_id)
+            return await tasks(*args)
 
         store.commit, store.tasks = overtaken, slow
         run = await client.start(job)
