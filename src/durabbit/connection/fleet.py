@@ -58,6 +58,17 @@ class Fleet:
         """The workers of this build that serve this route."""
         return self._addresses.get(route, {}).get(build, [])
 
+    def led_by(self, address: str, routes: Iterable[str]) -> frozenset[str]:
+        """Of these routes, those on which this worker has served its build longest, and so acts for it."""
+        if (worker := self.workers.get(address)) is None:
+            return frozenset()
+
+        def eldest(route: str) -> str | None:
+            colleagues = self.addresses(worker.build, route)
+            return min(colleagues, key=lambda each: (self.workers[each].started, each), default=None)
+
+        return frozenset(route for route in routes if eldest(route) == address)
+
     def announce_change(self, notifier: Notifier) -> None:
         """Have the other workers read the fleet anew."""
         for address, worker in self.workers.items():

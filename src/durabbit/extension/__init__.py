@@ -32,9 +32,12 @@ from durabbit.extension.workflow_side import (
     in_workflow,
     mark,
     note,
+    note_missing_code,
+    note_value,
     own_build,
     own_queue,
     payload_of,
+    prefer_newest_code,
     queue_updates,
     require_workflow,
     set_aside,
@@ -74,6 +77,8 @@ __all__ = [  # noqa: RUF022
     "catalog", "coding", "in_workflow", "own_build", "own_queue", "require_workflow", "time_left",
     # In workflow code: decisions, calls and spans
     "Interval", "call_encoded", "mark", "next_turn", "note", "settled", "span_attributes",
+    # In workflow code: what another build may do better
+    "note_missing_code", "note_value", "prefer_newest_code",
     # In workflow code: updates that wait in line
     "end_update", "payload_of", "queue_updates", "set_aside", "take_update",
     # In a client: handles

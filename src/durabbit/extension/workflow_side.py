@@ -13,6 +13,7 @@ from durabbit.definitions.catalog import Catalog
 from durabbit.history import events as ev
 from durabbit.history.failures import Failure
 from durabbit.history.payloads import Codec, Coding, Stored
+from durabbit.history.refusals import Harm
 from durabbit.runtime import frames
 from durabbit.runtime.instance import current_instance, running_instance
 from durabbit.runtime.journal import Interval
@@ -112,6 +113,27 @@ def note(interval: Interval) -> None:
     """Export a span, unless this is a replay."""
     if instance := running_instance():
         instance.journal.note(interval)
+
+
+def note_value(codec: Codec[Any], raw: Raw) -> None:
+    """Say that this build's activities will decode a value, so that a build which does that better may."""
+    if (instance := running_instance()) and instance.journal.decoded is not None:
+        instance.journal.decoded.append((codec, raw))
+
+
+def note_missing_code(text: str) -> None:
+    """Leave the step in hand to any other build that can take it."""
+    _note_doubt(Harm.REJECTS, text)
+
+
+def prefer_newest_code(text: str) -> None:
+    """Leave the step in hand to a newer build that can take it, even if that has no free capacity."""
+    _note_doubt(Harm.LOSES, text)
+
+
+def _note_doubt(harm: Harm, text: str) -> None:
+    if (instance := running_instance()) and instance.journal.doubts is not None:
+        instance.journal.doubts[harm] = text
 
 
 def own_build() -> str | None:

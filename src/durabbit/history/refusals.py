@@ -18,11 +18,13 @@ class Harm(IntEnum):
     """What a build would do to a run. The run goes to a build that does the least."""
 
     NONE = 0
-    LOSES = 1
-    """It would pass over a field of a value, or over a signal."""
-    REJECTS = 2
+    DOUBTS = 1
+    """It would keep a signal that its code may never wait for."""
+    LOSES = 2
+    """It would pass over a field of a value, or over newer code that the step asks for."""
+    REJECTS = 3
     """It would fail the run for its arguments, or turn a message down for its type."""
-    STALLS = 3
+    STALLS = 4
 
 
 class Refusal(Struct, frozen=True, omit_defaults=True):

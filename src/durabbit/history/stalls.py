@@ -10,6 +10,11 @@ def is_harmful(stall: str | None) -> bool:
     return stall is not None and stall.startswith((LOOPING, TOO_LARGE, KILLING))
 
 
+def is_costly(stall: str | None) -> bool:
+    """Whether each retry holds its worker up for long, so that retries are spaced out."""
+    return stall is not None and stall.startswith((LOOPING, TOO_LARGE))
+
+
 def pinned(build: str | None) -> str:
     """The stall of a pinned run whose build has no worker."""
     return (

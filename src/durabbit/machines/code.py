@@ -8,6 +8,7 @@ from typing import Any
 
 from msgspec import Raw
 
+from durabbit import extension
 from durabbit.errors import NotFound
 from durabbit.extension import UNLIMITED, Activity, Codec, Coding
 from durabbit.machines.definition import MachineDefinition, Transition
@@ -45,10 +46,9 @@ class MachineCode:
 
     def _part(self, transition: Transition, role: str) -> Callable[..., Any]:
         if (transition.key, role) not in self.parts:
-            raise NotFound(
-                f"the code no longer has the `{role}` of the transition {transition.key}. "
-                "Put it back, or migrate the process"
-            )
+            problem = f"the code no longer has the `{role}` of the transition {transition.key}"
+            extension.note_missing_code(problem)
+            raise NotFound(f"{problem}. Put it back, or migrate the process")
         part: Callable[..., Any] = self.parts[transition.key, role]
         return part
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from datetime import datetime
 
+from durabbit import extension
 from durabbit.machines.code import MachineCode
 from durabbit.machines.definition import MachineDefinition, spelled
 from durabbit.machines.process_state import Declined, Defined, Entered, ProcessState
@@ -19,6 +20,7 @@ def consider(
 
     A timer that both definitions have keeps its deadline, or stays spent. A new one counts from now.
     """
+    extension.prefer_newest_code("the process is to get the definition of the newest code")
     old, moved = process_state.definition, {}
     renamed = {spelled(before, old.states): spelled(after, new.states) for before, after in renamed.items()}
     if unknown := next((name for name in renamed if name not in old.states), None):

@@ -1,5 +1,6 @@
 """Which commands a process offers, and which of its branches takes one."""
 
+from durabbit import extension
 from durabbit.errors import suggest
 from durabbit.extension import events as ev
 from durabbit.machines.code import MachineCode
@@ -73,6 +74,7 @@ def _misfit(code: MachineCode, transitions: list[Transition], request: ProcessRe
     typed = [each for each in transitions if "payload" in each.code]
     try:
         for transition in typed:
+            extension.note_value(code.payload(transition.key), request.payload)
             code.payload(transition.key).decode(request.payload, code.coding)
     except Exception as error:  # Not only InvalidPayload: the classes' own checks run here.
         return f"has a wrong payload: {str(error) or type(error).__name__}."

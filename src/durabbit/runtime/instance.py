@@ -5,7 +5,7 @@ import hashlib
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import Context
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property, partial
 from random import Random
@@ -49,6 +49,8 @@ class Program:
     pinned: bool = False
     app: object = None
     """The app's catalog, from which features read its settings."""
+    signals: dict[str, Codec[Any]] = field(default_factory=dict, compare=False)
+    """The codecs of the first few signals that its runs have waited for in this process, by name."""
 
     @cached_property
     def package(self) -> str:
@@ -71,7 +73,7 @@ class Instance:
         self.loop = WorkflowLoop(self.journal, root, self._function_scope, salt, self, program.package)  # type: ignore[abstract]
         self.calls = Calls(self.loop)
         self.activities = ActivityCalls(self.calls)
-        self.mail = Mailbox(self.loop, started.awaited) if started.awaited else None
+        self.mail = Mailbox(self.loop, started.awaited, program.signals) if started.awaited else None
         """The mailbox, or None while the run has had no use for one."""
         self._other_runs: OtherRuns | None = None
         self._chance: Chance | None = None
@@ -105,7 +107,7 @@ class Instance:
     def mailbox(self) -> Mailbox:
         """The run's signals, queries and updates."""
         if self.mail is None:
-            self.mail = Mailbox(self.loop, ())
+            self.mail = Mailbox(self.loop, (), self.program.signals)
             if self._in_hand:
                 self.mail.begin(*self._in_hand)
         return self.mail

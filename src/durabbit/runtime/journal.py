@@ -11,6 +11,7 @@ from durabbit.errors import RunFull, WrongContext
 from durabbit.history import events as ev
 from durabbit.history import limits, sizes
 from durabbit.history.payloads import Codec, Coding
+from durabbit.history.refusals import Harm
 from durabbit.runtime.frames import Site
 
 T = TypeVar("T")
@@ -61,6 +62,8 @@ class Journal:
         self.timer_lags: list[float] = []
         self.decoded: list[tuple[Codec[Any], Raw]] | None = None
         """The values that the code has been given, while someone is to check them for lost fields."""
+        self.doubts: dict[Harm, str] | None = None
+        """Meanwhile, what a feature says that another build may do better."""
         self._entries: list[tuple[ev.Event, Site | None]] = []
 
     def next_number(self) -> int:

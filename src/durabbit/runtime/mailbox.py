@@ -85,7 +85,7 @@ class _Buffer:
 class Mailbox:
     """One run's unreceived signals, and its handlers of queries and updates."""
 
-    def __init__(self, loop: WorkflowLoop, awaited: Iterable[str]) -> None:
+    def __init__(self, loop: WorkflowLoop, awaited: Iterable[str], codecs: dict[str, Codec[Any]]) -> None:
         self._loop = loop
         self._journal = loop.journal
         self._buffers: defaultdict[str, _Buffer] = defaultdict(_Buffer)
@@ -96,8 +96,8 @@ class Mailbox:
         self._announced: dict[str, int] = {}
         self.awaited = dict.fromkeys(awaited)
         """The names of the signals that the code has waited for."""
-        self.codecs: dict[str, Codec[Any]] = {}
-        """Of those that it has waited for in this history."""
+        self.codecs = codecs
+        """Of signals that any run of its workflow has waited for."""
         self.owed: dict[str, int] = {}
         """How many messages of each name it holds, whose senders have been told that they are stored."""
         self.held_bytes = 0
@@ -185,7 +185,9 @@ class Mailbox:
 
     async def receive(self, name: str, codec: Codec[Any]) -> Any:
         """Wait for a signal. It leaves the buffer only after the wait, so a cancelled wait consumes none."""
-        self.awaited[name], self.codecs[name] = None, codec
+        self.awaited[name] = None
+        if len(self.codecs) < MAX_NAMES:
+            self.codecs[name] = codec
         while True:
             while (buffer := self._buffers[name]).signals and not self._keeps_signals:
                 self._owe(signal := buffer.take(), -1)

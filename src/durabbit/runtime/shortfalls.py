@@ -22,6 +22,7 @@ class Wariness(NamedTuple):
 
     rejections: bool
     lost_fields: bool
+    newer_code: bool
     unknown_signals: bool
 
 
@@ -44,7 +45,7 @@ class Shortfalls:
         self._wariness = wariness
         self._is_entered = instance.python is not None
         self._since = instance.journal.position
-        instance.journal.decoded = [] if wariness.lost_fields else None
+        instance.journal.decoded, instance.journal.doubts = [], {}
 
     def compare(self, made: Iterable[ev.Event], recorded: Iterable[ev.Event], position: int) -> None:
         """Check that the replay of one input has turned down no message that the history has taken."""
@@ -55,7 +56,8 @@ class Shortfalls:
     def check_history(self, now: datetime) -> Iterator[None]:
         """Check the arguments, and the values that a replay has decoded."""
         self._check_arguments(now, may_reject=self._instance.python is None)
-        yield from self._check_values(self._take_decoded(), now, is_lasting=True)
+        values = self._take_decoded()
+        yield from self._check_values(values if self._wariness.lost_fields else (), now, is_lasting=True)
 
     def check_step(
         self, events: Sequence[ev.Event], rejected: Iterable[ev.UpdateRequested], now: datetime
@@ -63,7 +65,14 @@ class Shortfalls:
         """Check a step that has recorded these events, and has rejected these updates."""
         if not self._is_entered:
             self._check_arguments(now, may_reject=True)
-        values = self._take_decoded()
+        values, doubts = self._take_decoded(), self._instance.journal.doubts or {}
+        for harm, matters in (
+            (Harm.REJECTS, self._wariness.rejections),
+            (Harm.LOSES, self._wariness.newer_code),
+        ):
+            if matters and harm in doubts:
+                raise _in_step(doubts[harm], harm)
+        unknown = None
         if mail := self._instance.mail:
             for event in events:
                 if type(event) is ev.SignalSetAside and self._wariness.rejections:
@@ -72,13 +81,15 @@ class Shortfalls:
                 if codec := mail.codecs.get(signal.name):
                     values.append((codec, signal.payload))
                 elif self._wariness.unknown_signals:
-                    raise _in_step(f"the code has yet to wait for signal {signal.name!r}", Harm.LOSES)
+                    unknown = signal.name
             for update in rejected:
                 if handler := mail.updates.get(update.name):  # Its validator's word stands.
                     values.append((handler.value, update.payload))
                 elif self._wariness.rejections and not mail.queues(update.name):
                     raise _in_step(f"the code has no handler for update {update.name!r}", Harm.REJECTS)
         yield from self._check_values(values, now, is_lasting=False)
+        if unknown:
+            raise _in_step(f"the code has yet to wait for signal {unknown!r}", Harm.DOUBTS)
 
     def _take_decoded(self) -> list[tuple[Codec[Any], Raw]]:
         journal = self._instance.journal

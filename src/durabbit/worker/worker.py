@@ -140,7 +140,7 @@ class Worker:
         self._feeders.keep_running(self.maintenance.keep_registering)
         self._feeders.keep_running(self.maintenance.run)
         self._feeders.keep_running(self.watch.run)
-        self._feeders.keep_running(self._succession.run)
+        self._succession.start(self._feeders)
         self._feeders.keep_running(self.workflows.judge.run)
         self._feeders.keep_running(self.rerouter.run)
         log.info("worker for app %r is ready on queues %s", connection.app, ", ".join(settings.queues))
@@ -191,7 +191,7 @@ class Worker:
             case RunReady() | QueryRequest() | TaskReady() if notifier.lease_on(hint.route) is None:
                 notifier.publish(hint)  # This worker is stopping, so another must take it.
             case RunReady() | QueryRequest() if hint.passes:
-                first_release.publish(notifier, hint)
+                first_release.pass_back(notifier, hint)
             case RunReady() if is_queued:
                 self.workflows.wake_or_offer(hint.run_id, hint.route)
             case RunReady():

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import math
 from collections import Counter
 from dataclasses import dataclass
 
@@ -11,76 +12,9 @@ import pytest
 import durabbit
 from durabbit.worker.builds import pythons
 from durabbit.worker.workflows.steps import Stepper
+from tests.integration.builds.orders import asleep, deployed, ended, go, here, seen, stalls, start, version
 from tests.support.waiting import becomes, eventually, reaches
 from tests.support.workers import worker_of
-
-go = durabbit.Signal("go", bool)
-seen = durabbit.Query("seen", list)
-
-
-def here():
-    return durabbit.workflow_info().build
-
-
-def version(stack, *calls, patched=(), **options):
-    """An app whose `order` makes these calls, and notes the build of its first step and of each signal's."""
-    app = stack.app()
-
-    @app.activity
-    async def work() -> None: ...
-
-    app.activity(name="check")(work._function_)
-
-    @app.workflow(**options)
-    async def order(again: bool = False) -> list:
-        builds = [here()]
-        seen.handle(lambda: builds)
-        for name in calls:
-            if name not in patched or durabbit.patched(name):
-                await work.options(name=name)()
-        while await go.receive():
-            builds.append(here())
-        if again:
-            order.continue_as_new()
-        return [*builds, here()]
-
-    return app
-
-
-@contextlib.asynccontextmanager
-async def deployed(app, build, *others, **settings):
-    """A worker, once the other workers know of it."""
-    async with app.worker(build=build, **settings) as client:
-        await eventually(lambda: all(build in worker_of(each).watch.fleet.builds for each in others))
-        yield client
-
-
-async def asleep(client, id, calls=1, **arguments):
-    run = await start(client, id, **arguments)
-    await reaches(run, "activity_completed", calls)
-    return run
-
-
-async def start(client, id, **arguments):
-    return await client.start(client._catalog_.workflows["order"].options(id=id), **arguments)
-
-
-async def ended(run, steps=0):
-    """Its result, after this many more steps."""
-    for _ in range(steps):
-        count = len(await run.history())
-        await run.signal(go, True)
-
-        async def has_stepped(count=count):
-            return any(getattr(each, "seen", None) for each in (await run.history())[count:])
-
-        await eventually(has_stepped)
-    await run.signal(go, False)
-    return await asyncio.wait_for(run.result(), 30)
-
-
-def stalls(caplog):
-    return [each.getMessage() for each in caplog.records if "stalled" in each.getMessage()]
 
 
 async def test_a_patched_deploy_stalls_no_run(rabbitmq, caplog):
@@ -147,6 +81,30 @@ async def test_a_run_never_moves_to_an_older_build_until_a_rollback(rabbitmq):
         )
         assert await ended(run) == ["v2", "v2", "v1"]
         assert await ended(await start(second, "new")) == ["v1", "v1"]
+
+
+async def test_a_run_that_its_own_build_stalls_goes_to_an_older_one_once_that_has_stopped(rabbitmq):
+    good, bad = rabbitmq.app(), rabbitmq.app()
+
+    @good.workflow(name="order")
+    async def works() -> str:
+        await go.receive()
+        return here()
+
+    @bad.workflow(name="order", on_error="stall")
+    async def raises() -> str:
+        await go.receive()
+        raise KeyError("a bug")
+
+    async with deployed(good, "v1") as first:
+        before = await first.start(works)
+        await reaches(before, "run_entered")
+        async with deployed(bad, "v2", first):
+            assert await ended(before) == "v1"
+            await reaches(after := await first.start(works), "run_entered")
+            await after.signal(go, False)
+            assert "'v1' is older" in (await becomes(after, "stalled")).error
+        assert await asyncio.wait_for(after.result(), 30) == "v1"
 
 
 async def test_a_pinned_run_stays_until_it_continues_and_waits_for_its_build(rabbitmq):
@@ -349,6 +307,49 @@ async def test_what_the_newest_build_cannot_decode_goes_to_an_older_one_that_can
             with pytest.raises(durabbit.WorkflowFailed, match="InvalidPayload"):
                 await garbled.result()
     assert not stalls(caplog)
+
+
+def reviews(stack, item, *, target):
+    """An app with a machine and a batch, whose activities say which note they were given."""
+    app, notes = basket(stack, item)[0], []
+
+    async def look(data):
+        notes.append(getattr(data, "note", None))
+        return data
+
+    async def fans_out() -> None:
+        await durabbit.batch(look, [item("tea", "for you")] * 4, per_child=2)
+
+    look.__annotations__ = {"data": item, "return": item}
+    look = app.activity(look)
+    if item is Gift:
+        app.workflow(fans_out)
+    machine = app.machine("review", data=item)
+    machine.state("draft", initial=True, actions=[look])
+    machine.state(target, final=True)
+    machine.transition("draft", target, command="finish")
+    return app, machine, notes
+
+
+async def test_machines_and_batches_lose_no_field_to_an_old_build_that_has_capacity(rabbitmq):
+    (old, plain, seen_by_old), (new, gift, seen_by_new) = (
+        reviews(rabbitmq, Plain, target="done"),
+        reviews(rabbitmq, Gift, target="archived"),
+    )
+    async with deployed(old, "v1") as first:
+        resting = await first.start(plain, Plain("cup"))
+        await eventually(lambda: seen_by_old)
+        async with deployed(new, "v2", first) as second, new.connect() as client:
+            # It has slots for tasks, and declines every run.
+            worker_of(second).workflows._accepted.extend([math.inf] * 1000)
+            await client.start(gift, Gift("tea", "for you"))
+            await client.run("fans_out")
+            await eventually(lambda: len(seen_by_new) == 5)
+            assert (seen_by_old, seen_by_new) == ([None], ["for you"] * 5)
+
+            await resting.migrate()
+            await resting.command("finish")
+            assert (await resting.snapshot()).state == "archived"
 
 
 async def test_an_old_worker_that_restarts_does_not_publish_its_options(embedded):

@@ -11,8 +11,9 @@ The newest candidate that has free capacity takes the step. If none has, any can
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Self
+
+from msgspec import Struct
 
 from durabbit.connection.fleet import BEFORE_BUILDS, newness
 from durabbit.history import refusals
@@ -21,14 +22,13 @@ from durabbit.ports.store import Step, StoredBuild, StoredRun
 from durabbit.runtime.shortfalls import Wariness
 
 
-@dataclass(frozen=True, slots=True)
-class Standing:
+class Standing(Struct, frozen=True):
     """What the rule needs to know of a run. The default is that of a new one."""
 
     build: str | None = None
     pinned: bool = False
     is_entered: bool = False
-    refusals: Mapping[str, Refusal] = field(default_factory=dict)
+    refusals: Mapping[str, Refusal] = {}
 
     @classmethod
     def of(cls, run: StoredRun) -> Self:
@@ -39,6 +39,8 @@ class Standing:
 
     def after(self, step: Step) -> "Standing":
         """Once this step, which has events, is committed."""
+        if self.build == step.build and self.pinned == step.pinned and not self.refusals:
+            return self
         kept = {
             name: each for name, each in self.refusals.items() if each.taken is None and name != step.build
         }
@@ -82,10 +84,12 @@ def is_stalled(run: Standing, live: Sequence[StoredBuild]) -> bool:
 def wariness(run: Standing, live: Sequence[StoredBuild], own: StoredBuild) -> Wariness | None:
     """What this build must leave to another. A field that only older code has was removed on purpose."""
     rivals, harm = [each for each in eligible(run, live) if each.name != own.name], run.harm_of(own.name)
-    later = [each for each in rivals if each.first_seen > own.first_seen and each.name not in run.refusals]
+    later = [each for each in rivals if each.first_seen > own.first_seen and not run.harm_of(each.name)]
+    is_outdone = any(newness(each) > newness(own) for each in later)
     found = Wariness(
         rejections=harm < Harm.REJECTS and any(run.harm_of(each.name) < Harm.REJECTS for each in rivals),
         lost_fields=harm < Harm.LOSES and bool(later),
-        unknown_signals=harm < Harm.LOSES and any(newness(each) > newness(own) for each in later),
+        newer_code=harm < Harm.LOSES and is_outdone,
+        unknown_signals=harm < Harm.DOUBTS and is_outdone,
     )
     return found if any(found) else None

@@ -4,14 +4,13 @@ They read only histories of format 1, and take wakes and queries only from a que
 history that reaches them, and put it off for longer each time, so a newer worker looks for those runs.
 """
 
-import dataclasses
 import re
 from collections.abc import Container
 
 from msgspec import structs
 
 from durabbit.connection.connection import Connection
-from durabbit.connection.fleet import BEFORE_BUILDS
+from durabbit.connection.fleet import BEFORE_BUILDS, Fleet
 from durabbit.connection.messages import QueryRequest, RunReady
 from durabbit.connection.notifier import Notifier
 from durabbit.history.refusals import Refusal
@@ -21,7 +20,8 @@ from durabbit.worker.builds.candidates import Standing
 
 _TOO_NEW = re.compile(r"has history format 2, and this durabbit reads up to 1|'run_upgraded'")
 _AT_ONCE = 1000
-_PASSES = 64
+_ROUNDS = 3
+"""How often a hint may go round all the workers of its queue."""
 
 
 def with_their_stall(standing: Standing, run: StoredRun, format: int | None = None) -> Standing:
@@ -29,7 +29,7 @@ def with_their_stall(standing: Standing, run: StoredRun, format: int | None = No
     if not ((format or 1) > 1 or _is_too_new(run)):
         return standing
     refusal = Refusal(run.seq, "the first release cannot read its history")
-    return dataclasses.replace(standing, refusals={**standing.refusals, BEFORE_BUILDS.name: refusal})
+    return structs.replace(standing, refusals={**standing.refusals, BEFORE_BUILDS.name: refusal})
 
 
 async def stalled_runs(connection: Connection, routes: Container[str]) -> list[StoredRun]:
@@ -40,13 +40,15 @@ async def stalled_runs(connection: Connection, routes: Container[str]) -> list[S
     return [run for run in stalled if run.route in routes and _is_too_new(run)]
 
 
-def publish(notifier: Notifier, hint: RunReady | QueryRequest) -> None:
-    """Put a hint on its queue, to which other workers return it until one of them has it.
+def publish(notifier: Notifier, fleet: Fleet, hint: RunReady | QueryRequest) -> None:
+    """Put a hint on its queue, to which other workers return it until one of the first release has it."""
+    notifier.publish(structs.replace(hint, passes=_ROUNDS * len(fleet.workers)))
 
-    One that has gone round too often is dropped, for their sweepers or its sender to make up for.
-    """
-    if hint.passes != 1:
-        notifier.publish(structs.replace(hint, passes=hint.passes - 1 if hint.passes else _PASSES))
+
+def pass_back(notifier: Notifier, hint: RunReady | QueryRequest) -> None:
+    """Return such a hint to its queue. In the end it is dropped, and a sweeper or a repeat follows."""
+    if hint.passes > 1:
+        notifier.publish(structs.replace(hint, passes=hint.passes - 1))
 
 
 def _is_too_new(run: StoredRun) -> bool:

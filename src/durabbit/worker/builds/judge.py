@@ -68,7 +68,10 @@ class Judge:
         judged: frozenset[str] = frozenset()
         change, began = asyncio.Event(), -math.inf
         while True:
-            routes, started = self._own_routes(), loop.time()
+            routes, started = (
+                watch.fleet.led_by(self._connection.address, self._settings.run_routes),
+                loop.time(),
+            )
             is_owed = change.is_set() or not routes <= judged
             change = watch.next_change
             if routes and (is_owed or any(map(self._has_older, routes))):
@@ -77,16 +80,6 @@ class Judge:
                 await self._make_pass(routes, created_by)
             judged = routes
             await wait_or_timeout(change, max(MIXED_PERIOD, min(loop.time() - started, PERIOD)))
-
-    def _own_routes(self) -> frozenset[str]:
-        fleet, build = self._watch.fleet, self._settings.build
-
-        def is_own(route: str) -> bool:
-            addresses = fleet.addresses(build, route)
-            eldest = min(addresses, key=lambda each: (fleet.workers[each].started, each), default=None)
-            return eldest == self._connection.address
-
-        return frozenset(filter(is_own, self._settings.run_routes))
 
     def _has_older(self, route: str) -> bool:
         return any(newness(each) < newness(self._watch.own) for each in self._watch.fleet.builds_on(route))

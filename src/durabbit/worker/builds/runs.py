@@ -1,6 +1,5 @@
 """Applies the rule in `candidates` for one worker: says where a run should go, and stores its refusals."""
 
-import dataclasses
 import random
 from collections.abc import Collection
 from typing import NamedTuple
@@ -20,6 +19,9 @@ from durabbit.worker.builds.candidates import Standing
 from durabbit.worker.builds.offers import Offers
 from durabbit.worker.builds.watch import FleetWatch
 from durabbit.worker.settings import Settings
+
+_MOST_HOPS = 16
+"""A query is dropped after so many, as between workers whose views differ. Its sender repeats it."""
 
 
 class Destination(NamedTuple):
@@ -103,19 +105,17 @@ class RunPlacement:
         if last == BEFORE_BUILDS.name:
             return Destination(None)
         addresses = fleet.addresses(last, route)
-        return Destination(
-            offers.answering([worker] if worker in addresses and worker else ())
-            or offers.with_capacity(addresses)
-            or offers.answering(addresses)
-            or random.choice(addresses)
-        )
+        if address := offers.answering(addresses, worker):
+            return Destination(address if address == worker else offers.with_capacity(addresses) or address)
+        # A mere doubt is no reason to wait for a build that may be dead.
+        return None if run.harm_of(self.build) is Harm.DOUBTS else Destination(random.choice(addresses))
 
     def send(self, run_id: str, route: str, to: Destination) -> None:
         """Tell the worker that a run's next step is for it."""
         if to.worker:
             self._offers.send(to.worker, run_id, route, insists=to.insists)
         else:
-            first_release.publish(self._connection.notifier, RunReady(run_id, route))
+            first_release.publish(self._connection.notifier, self._watch.fleet, RunReady(run_id, route))
 
     # Queries
 
@@ -128,8 +128,10 @@ class RunPlacement:
     def pass_on(self, request: QueryRequest, build: str, worker: str | None, *, insists: bool) -> bool:
         """Send a query to a worker of this build. Without `insists`, only to one that has capacity."""
         notifier, offers = self._connection.notifier, self._offers
+        if request.hops >= _MOST_HOPS:
+            return insists
         if build == BEFORE_BUILDS.name:
-            first_release.publish(notifier, request)
+            first_release.publish(notifier, self._watch.fleet, request)
             return True
         addresses = self._watch.fleet.addresses(build, request.route)
         if not addresses:
@@ -169,7 +171,7 @@ class RunPlacement:
         verdict = self.verdict(run, [each for each in found.items() if self._is_live(each[0])])
         if verdict.refusals != run.refusals and run.outcome is None:
             await self.store_verdict(verdict)
-        return dataclasses.replace(standing, refusals=found)
+        return structs.replace(standing, refusals=found)
 
     def other_refusals(self, run: Standing, route: str) -> str:
         """For the end of a stall's text: why the other live builds do not take the run."""

@@ -2,12 +2,12 @@
 
 import asyncio
 
-from durabbit.connection import routes
 from durabbit.connection.connection import Connection
 from durabbit.connection.fleet import BEFORE_BUILDS, newness
+from durabbit.connection.routes import RUNS, Route
 from durabbit.definitions import declarations
 from durabbit.definitions.catalog import Catalog
-from durabbit.ports.background import wait_or_timeout
+from durabbit.ports.background import Background, wait_or_timeout
 from durabbit.worker.builds import first_release
 from durabbit.worker.builds.watch import MIXED_PERIOD, FleetWatch
 from durabbit.worker.settings import Settings
@@ -30,36 +30,43 @@ class Succession:
         self._settings = settings
         self._watch = watch
         self._workflows = workflows
-        self._published: set[str] = set()
 
     async def publish(self) -> None:
-        """Publish the options of the workflows that no newer live build knows, if that is news."""
+        """Publish the options of the workflows that no newer live build knows."""
         catalog, own = self._catalog, newness(self._watch.own)
         outdone = {
             route.name
             for text, live in self._watch.fleet.order.items()
-            if live and newness(live[0]) > own and (route := routes.Route.parse(text)).kind == routes.RUNS
+            if live and newness(live[0]) > own and (route := Route.parse(text)).kind == RUNS
         }
-        names = catalog.workflows.keys() - outdone
-        news = names - self._published
-        declared = {
-            name: declarations.write(catalog.workflows[name], catalog.coding) for name in sorted(news)
-        }
-        if declared:
-            await self._connection.store.publish(self._connection.app, declared)
-        self._published = names
+        names = sorted(catalog.workflows.keys() - outdone)
+        declared = {name: declarations.write(catalog.workflows[name], catalog.coding) for name in names}
+        await self._connection.store.publish(self._connection.app, declared)
 
-    async def run(self) -> None:
-        """Follow the fleet, for ever."""
-        watch, connection, run_routes = self._watch, self._connection, self._settings.run_routes
-        if watch.fleet.is_mixed:  # Another worker may have stalled a run just as this one registered.
-            await asyncio.sleep(MIXED_PERIOD)
-            await connection.store.revive(run_routes)
+    def start(self, background: Background) -> None:
+        """Follow the fleet, in tasks of its own."""
+        background.keep_running(self._follow_changes)
+        background.keep_running(self._follow_first_release)
+
+    async def _follow_changes(self) -> None:
+        """A build that comes, goes or is promoted may let a stalled run go on."""
+        watch, connection = self._watch, self._connection
+        if not watch.fleet.is_mixed:
+            await watch.next_change.wait()
         while True:
             change = watch.next_change
             self._workflows.offers.keep_only(watch.fleet.workers)
             await self.publish()
-            for run in await first_release.stalled_runs(connection, frozenset(run_routes)):
+            await asyncio.sleep(MIXED_PERIOD)  # For the stalls that were decided on the earlier fleet.
+            if routes := watch.fleet.led_by(connection.address, self._settings.run_routes):
+                await connection.store.revive(sorted(routes))
+            await change.wait()
+
+    async def _follow_first_release(self) -> None:
+        watch, routes = self._watch, frozenset(self._settings.run_routes)
+        while routes:
+            change = watch.next_change
+            for run in await first_release.stalled_runs(self._connection, routes):
                 self._workflows.wake(run.run_id, run.route)
             if BEFORE_BUILDS.name in watch.fleet.builds:
                 await wait_or_timeout(change, MIXED_PERIOD / 2)

@@ -4,10 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from durabbit.connection.messages import QueryRequest
+from durabbit.ports.store import StoredRun
 from durabbit.runtime.execution import Execution
+from durabbit.telemetry.logs import RunLog, fields_of
 from durabbit.worker.builds.candidates import Standing
 from durabbit.worker.results import TaskResult
 from durabbit.worker.workflows.seats import Seats
+from durabbit.worker.workflows.watchdog import Watchdog
 
 _NEW = Standing()
 
@@ -61,6 +64,19 @@ class CachedRun:
     def size(self) -> int:
         """The bytes of the history that its code has been fed."""
         return self.opening_bytes + self.execution.size if self.execution else 0
+
+    def unload(self, watchdog: Watchdog) -> None:
+        """Drop its code, so that its next step must replay it."""
+        execution, self.execution, self.seq = self.execution, None, 0
+        if execution:
+            watchdog.unload(execution.instance)
+            execution.instance.loop.owner = None  # Without that cycle, most of the run is freed at once.
+
+    def log(self, stored: StoredRun) -> RunLog:
+        """A log whose lines name the run, and its trace while it is loaded."""
+        return RunLog(
+            fields_of(stored.id, self.run_id, self.execution.started.trace if self.execution else None)
+        )
 
     def leave_seats(self) -> None:
         """Give up every seat that it has."""

@@ -22,13 +22,12 @@ from durabbit.ports.store import Loaded, StoredRun
 from durabbit.runtime.execution import Execution
 from durabbit.runtime.instance import Instance
 from durabbit.runtime.shortfalls import Shortfall
+from durabbit.worker.builds import first_release
 from durabbit.worker.workflows import next_run
 from durabbit.worker.workflows.cached_run import CachedRun
 from durabbit.worker.workflows.loading import Overtaken
 from durabbit.worker.workflows.steps import STALLS, Stepper
 
-_MOST_HOPS = 8
-"""A request is dropped after so many, as among workers whose views of the fleet differ."""
 _DELETED = Failure(NotFound.__name__, "it has been deleted")
 _CONTINUING = Failure(
     Unavailable.__name__,
@@ -75,13 +74,12 @@ class Queries:
             pinned = _stalled(stalls.pinned(stored.build))
             self._give_up(run, stored, request, request.failure or pinned, request.mismatch_at, tried=False)
             return False
-        # A repeat may be for want of an answer from the newer build.
-        newer = builds[: builds.index(placement.build)] if not (request.hops or request.repeated) else []
-        if stored.outcome is not None and placement.build not in placement.answerers(run.standing, stored):
-            newer, insists = builds[: builds.index(placement.build)], True
-        else:
-            insists = False
-        return not any(placement.pass_on(request, each, stored.worker, insists=insists) for each in newer)
+        better = builds[: builds.index(placement.build)]
+        if placement.build not in placement.answerers(run.standing, stored):  # Those must try first.
+            return not (better and placement.pass_on(request, better[0], stored.worker, insists=True))
+        if request.hops or request.repeated:  # A repeat may be for want of the better build's answer.
+            return True
+        return not any(placement.pass_on(request, each, stored.worker, insists=False) for each in better)
 
     def _untried(self, run: CachedRun, stored: StoredRun, request: QueryRequest) -> list[str]:
         builds = self._stepper.placement.answerers(run.standing, stored, or_any=stored.outcome is not None)
@@ -108,7 +106,7 @@ class Queries:
         assert request.failure is not None
         if not (builds := self._untried(run, stored, request)):
             self._refuse([request], request.failure, request.mismatch_at)
-        elif request.hops < _MOST_HOPS:
+        else:
             passed = request if request.tried else structs.replace(request, failure=None)
             placement.pass_on(passed, builds[0], stored.worker, insists=True)
 
@@ -159,7 +157,7 @@ class Queries:
             return
         elif trials and (verdict := stepper.suspects.verdict(loaded.run, trials)):
             if loaded.run.outcome is None:
-                await stepper.refuse(run, loaded, verdict)
+                await stepper.deferrals.refuse(run, loaded, verdict)
             for request in requests:
                 self._give_up(run, loaded.run, request, _stalled(verdict))
         else:
@@ -169,20 +167,25 @@ class Queries:
 
     async def _answer(self, run: CachedRun, loaded: Loaded, requests: list[QueryRequest]) -> None:
         stepper, stored, spoiled = self._stepper, loaded.run, True
+        is_replayed = False
         try:
             execution = await stepper.replay(run, loaded)
             arrivals = await stepper.arrivals(loaded, execution, whole=True)
             ahead = bool(arrivals) or not execution.entered
             if ahead:
                 execution = await self._look_ahead(run, execution, arrivals, ev.moment(loaded.now))
-            instance = execution.instance
+            instance, is_replayed = execution.instance, True
+            run.standing = first_release.with_their_stall(run.standing, stored, execution.started.format)
             if instance.mailbox.withholds_signals and execution.ending is None and stored.outcome is None:
                 self._refuse(requests, _CONTINUING)
             else:
                 await stepper.watchdog.drive(instance, self._call(run, loaded, requests, instance))
             spoiled = ahead or instance.loop.halted is not None
         except STALLS as error:
-            await self._fall_short(run, stored, requests, error)
+            if is_replayed:  # The fault is a handler's.
+                self._refuse(requests, _stalled(error))
+            else:
+                await self._fall_short(run, stored, requests, error)
         finally:
             if spoiled:
                 stepper.unload(run)
@@ -193,13 +196,14 @@ class Queries:
         """For a run that this build cannot replay. One that is open need not be tried here again."""
         placement, execution = self._stepper.placement, run.execution
         position = execution.replaying_at if execution else None
+        may_return = isinstance(error, Shortfall) and stored.outcome is None  # If the others do worse.
         if not placement.is_alone:
             cause = error if isinstance(error, Shortfall) else str(error)
             run.standing = await placement.refuse(
                 stored, cause, execution.started.format if execution else None
             )
         for request in requests:
-            self._give_up(run, stored, request, _stalled(error), position)
+            self._give_up(run, stored, request, _stalled(error), position, tried=not may_return)
 
     async def _look_ahead(
         self, run: CachedRun, execution: Execution, arrivals: list[ev.Event], now: datetime

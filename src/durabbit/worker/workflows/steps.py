@@ -1,4 +1,4 @@
-"""Takes the steps of runs: feeds news to their code and commits what it does, or else stalls them.
+"""Takes the steps of runs: feeds news to their code and commits what it does.
 
 A step *from memory* feeds a loaded run its results, and needs no read. A step *from the store* holds the run,
 reads what is new, and replays it. Before that, it waits for a seat for each of these that applies to it:
@@ -16,8 +16,6 @@ finds none, since it would hold its bytes while it waited.
 
 import asyncio
 import contextlib
-import math
-import random
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -32,23 +30,21 @@ from durabbit.definitions.catalog import Catalog
 from durabbit.errors import ConfigurationError, NondeterminismError, Unavailable
 from durabbit.history import events as ev
 from durabbit.history import stalls
-from durabbit.history.failures import MAX_TRACEBACK_CHARACTERS
-from durabbit.operations import control, resets
+from durabbit.operations import control
 from durabbit.ports.store import Changed, Loaded, Step, StoredRun, TooLarge
-from durabbit.runtime import arguments
 from durabbit.runtime.execution import Execution, StepProgress
 from durabbit.runtime.shortfalls import Shortfall
-from durabbit.telemetry.logs import RunLog, fields_of
-from durabbit.values import Status, storable
+from durabbit.values import Status
 from durabbit.worker.activities.worker import ActivityWorker
 from durabbit.worker.agenda import Agenda
-from durabbit.worker.builds.runs import Destination, RunPlacement
+from durabbit.worker.builds.runs import RunPlacement
 from durabbit.worker.results import TaskResult
 from durabbit.worker.settings import Settings
 from durabbit.worker.workflows import admission, provisional, reports, suspects
 from durabbit.worker.workflows.admission import Admission
 from durabbit.worker.workflows.cached_run import CachedRun
 from durabbit.worker.workflows.commit import StepCommit, StepTask
+from durabbit.worker.workflows.deferrals import Deferrals, step_after
 from durabbit.worker.workflows.loading import Loader, Overtaken, Pages
 from durabbit.worker.workflows.seats import Budget, Seats
 from durabbit.worker.workflows.suspects import Suspects, Trials
@@ -59,15 +55,10 @@ STALLS = (NondeterminismError, ConfigurationError, TooLarge)
 LIGHT_STEP_BYTES = 64 * 2**10
 LOAD_BYTES = 16 * 2**20
 STEP_BYTES = 64 * 2**20
-_LONGEST_STALL_PAUSE = 300
-_COSTLY = (stalls.LOOPING, stalls.TOO_LARGE)
-_TIMEOUTS_BETWEEN_RETRIES = 9
-"""How many step timeouts a worker lets pass after it has paid for a costly stall, before it retries any."""
 _ENDS_BEFORE_A_SEAL = 3
 _LONGEST_SEAL = 300
 _SHARED_SECONDS = 5
 _SHORT_HISTORY = 100
-_STAYING_SECONDS = 5
 _MESSAGES = (ev.SignalReceived, ev.UpdateRequested)
 
 
@@ -115,7 +106,6 @@ class Stepper:
         self._lines = lines
         self._loads, self._steps = Budget(LOAD_BYTES), Budget(STEP_BYTES)
         self._retry_seat = Seats(1)
-        self._next_retry = 0.0
         self._claim: Batcher[str, bool] = Batcher(
             connection.background, self._claim_runs, locks=connection.locks, run=str
         )
@@ -126,6 +116,9 @@ class Stepper:
             size=attrgetter("size"),
             locks=connection.locks,
             run=attrgetter("run_id"),
+        )
+        self.deferrals = Deferrals(
+            connection, settings, agenda, placement, self.loader, self.watchdog, self._commit
         )
 
     # A run's code
@@ -139,10 +132,7 @@ class Stepper:
 
     def unload(self, run: CachedRun) -> None:
         """Drop the run's code, so that its next step must replay it."""
-        execution, run.execution, run.seq = run.execution, None, 0
-        if execution:
-            self.watchdog.unload(execution.instance)
-            execution.instance.loop.owner = None  # Without that cycle, most of the run is freed at once.
+        run.unload(self.watchdog)
 
     async def load(self, run: CachedRun) -> Loaded | None:
         """What the store has of the run beyond what its code has been fed, if that is light."""
@@ -236,7 +226,7 @@ class Stepper:
             return False
         if (due := execution.due) and due <= now:
             return False
-        if not self.placement.is_alone and self.should_move(run):
+        if self.deferrals.should_move(run):
             return False
         instance = execution.instance
         calls = instance.calls.open
@@ -248,19 +238,6 @@ class Stepper:
                 return False
         # A message may come twice, and a task that has lost its lease may end twice.
         return len(results) == 1 or len({result.reply.number for result in results}) == len(results)
-
-    def should_move(self, run: CachedRun) -> bool:
-        """Whether a step from memory would pass over another build. If not, the run stays for a while."""
-        now = time.monotonic()
-        if self.placement.destination(run.standing, run.route, may_offer=now > run.stays_until):
-            return True
-        self._let_stay(run)
-        return False
-
-    def _let_stay(self, run: CachedRun) -> None:
-        """To move a run costs more than to begin one, so a newer build's capacity goes to new runs first."""
-        if (now := time.monotonic()) > run.stays_until and self.placement.has_newer(run.standing, run.route):
-            run.stays_until = now + _STAYING_SECONDS
 
     def begin_from_memory(self, run: CachedRun, now: datetime) -> Begun:
         """Feed the run the results that it is recording, for one slice if its code may run now."""
@@ -323,7 +300,7 @@ class Stepper:
             if not await self._claim(run.run_id) or not (loaded := await self.load(run)):
                 return
             stored = loaded.run
-            if await self._passes_over(run, loaded):
+            if await self.deferrals.passes_over(run, loaded):
                 return
             if loaded.whole and not (run.step_bytes or stored.losses or stalls.is_harmful(stored.stall)):
                 await self._step(run, loaded)
@@ -337,36 +314,6 @@ class Stepper:
         finally:
             run.claimed_at = 0.0
             run.leave_seats()
-
-    async def _passes_over(self, run: CachedRun, loaded: Loaded) -> bool:
-        """Hand the run over if its step is for another build, or stall it if that has no worker."""
-        stored, placement = loaded.run, self.placement
-        may_offer, run.was_declined = not run.was_declined, False
-        if stored.outcome is not None or stored.status == Status.PAUSED:
-            return False
-        standing = run.standing = await placement.standing_of(stored)
-        if to := placement.destination(standing, stored.route, stored.worker, may_offer=may_offer):
-            await self._hand_over(run, loaded, to)
-            return True
-        if standing.pinned and standing.build != placement.build:
-            await self._stall(run, loaded, stalls.pinned(standing.build))
-            return True
-        if not placement.is_alone:
-            self._let_stay(run)
-        return False
-
-    async def _hand_over(self, run: CachedRun, loaded: Loaded, to: Destination) -> None:
-        """Release the run with the other worker's name on it, so that its news goes there from now on."""
-        stored = loaded.run
-        self.unload(run)
-        step = _step_after(stored)
-        step.worker, step.due, step.waits = to.worker, loaded.now, True
-        if stored.stall:  # It is stalled until some build has taken a step.
-            step.status, step.stall = Status.STALLED, stored.stall
-        if await self._commit(step) is None:
-            run.woken = True
-        else:
-            self.placement.send(run.run_id, stored.route, to)
 
     async def _claim_runs(self, run_ids: list[str]) -> list[bool]:
         connection = self._connection
@@ -384,7 +331,7 @@ class Stepper:
 
     async def _step_apart(self, run: CachedRun, stored: StoredRun, heavy: int) -> None:
         """Wait for the seats that the run needs, and step it unless its code must not run."""
-        is_retry = (stored.stall or "").startswith(_COSTLY)
+        is_retry = stalls.is_costly(stored.stall)
         if run.step_bytes:
             await self.sit(run, "step", self._steps.seats_for(run.step_bytes))
         if heavy:
@@ -402,9 +349,9 @@ class Stepper:
         if stored.cancel and stored.seq == 1 and (harm or stalls.is_harmful(stored.stall)):
             await self._cancel_unentered(run, stored, ev.decode(stored.cancel))
         elif harm:
-            await self.refuse(run, loaded, harm)
-        elif is_retry and stored.stall and loaded.now < self._next_retry:
-            await self._stall(run, loaded, stored.stall)
+            await self.deferrals.refuse(run, loaded, harm)
+        elif is_retry and stored.stall and loaded.now < self.deferrals.next_retry:
+            await self.deferrals.stall(run, loaded, stored.stall)
         else:
             with self.watchdog.loopers.retry(stored.id) if is_retry else contextlib.nullcontext():
                 async with (
@@ -423,9 +370,9 @@ class Stepper:
         stored = loaded.run
         if stored.outcome is not None or stored.status == Status.PAUSED:
             return
-        step = _step_after(stored)
+        step = step_after(stored)
         if Route.parse(stored.route).name not in self._catalog.workflows:  # It has continued as another.
-            await self._snooze(run, step, loaded.now)
+            await self.deferrals.snooze(run, step, loaded.now)
             self._connection.notifier.wake(run.run_id, stored.route)
             return
         try:
@@ -437,17 +384,19 @@ class Stepper:
                 await self._complete_start(run, stored, execution.started)
             elif await self._predecessor_is_open(execution):
                 waited = loaded.now - execution.started.at.timestamp()
-                await self._snooze(run, step, loaded.now + min(0.05 + waited / 10, 5))
+                await self.deferrals.snooze(run, step, loaded.now + min(0.05 + waited / 10, 5))
             else:
                 await self._advance(run, loaded, self._begin(run, step, arrivals, ev.moment(loaded.now)))
         except Shortfall as shortfall:
-            await self.refuse(run, loaded, shortfall)
+            await self.deferrals.refuse(run, loaded, shortfall)
         except STALLS as error:
-            await self.refuse(run, loaded, await self._cause(run, stored, error))
+            await self.deferrals.refuse(run, loaded, await self.deferrals.cause(run, stored, error))
         except (Unavailable, Crowded, Overtaken):
             raise
         except Exception as error:
-            await self.refuse(run, loaded, f"its history or inbox may be damaged: a step raised {error!r}")
+            await self.deferrals.refuse(
+                run, loaded, f"its history or inbox may be damaged: a step raised {error!r}"
+            )
             raise
 
     async def _advance(self, run: CachedRun, loaded: Loaded, commit: StepCommit) -> None:
@@ -458,7 +407,7 @@ class Stepper:
         if await self.finish(run, Begun(commit, _unless_counted(run, work) if more else work, [])):
             run.reads_whole_inbox = False
             if stored.stall:
-                _log_of(run, stored).info("run %r is no longer stalled", stored.id)
+                run.log(stored).info("run %r is no longer stalled", stored.id)
             return
         run.woken = True
         if more:  # The store refuses an end that leaves messages behind.
@@ -470,19 +419,19 @@ class Stepper:
         """A message that comes during a final step refuses it. If that goes on, senders wait for one step."""
         run.refused_ends += 1
         if (beyond := run.refused_ends - _ENDS_BEFORE_A_SEAL) >= 0:
-            step, now = _step_after(stored), self._connection.clock.now()
+            step, now = step_after(stored), self._connection.clock.now()
             step.sealed = now + min(2**beyond, _LONGEST_SEAL)  # It ends by itself if this worker dies.
-            await self._snooze(run, step, now)
+            await self.deferrals.snooze(run, step, now)
 
     async def _complete_start(self, run: CachedRun, stored: StoredRun, started: ev.RunStarted) -> None:
         connection, workflow = self._connection, self._catalog.workflows[started.workflow]
-        run_log = _log_of(run, stored)
+        run_log = run.log(stored)
         self.unload(run)
         if failed := provisional.failure(started, workflow, connection.now()):
             await control.close(connection, stored, failed, "failed", None)
             run_log.error("run %r failed: %s", stored.id, failed.failure.message)
             return
-        step = _step_after(stored)
+        step = step_after(stored)
         route = provisional.begin_again(connection, step, started, workflow)
         await self._commit(step)
         connection.notifier.wake(run.run_id, route)
@@ -492,72 +441,6 @@ class Stepper:
             return False
         outcomes = await self._connection.store.outcomes([replaced])
         return outcomes.get(replaced, b"deleted") is None
-
-    async def _snooze(self, run: CachedRun, step: Step, due: float) -> None:
-        step.due, step.waits = due, True
-        if await self._commit(step) is None:
-            run.woken = True
-        self._agenda.expect(due)
-
-    # Stalls
-
-    async def _cause(self, run: CachedRun, stored: StoredRun, error: Exception) -> str:
-        """Why the run stalls on this error. A costly one puts off this worker's retries."""
-        position, text = run.execution.replaying_at if run.execution else None, str(error)
-        if isinstance(error, TooLarge):
-            text = stalls.too_large(f"the store has given up on it ({error})")
-        if text.startswith(_COSTLY) and (now := self._connection.clock.now()) >= self._next_retry:
-            rest = _TIMEOUTS_BETWEEN_RETRIES * self._settings.step_timeout
-            self._next_retry = now + min(rest, _LONGEST_STALL_PAUSE)
-        if position is None or not stored.reset_from or stalls.is_harmful(text):
-            return text
-        whole = await self._connection.load((run.run_id, 0))
-        return resets.stall_of(whole, resets.Mismatch(position, text)) if whole else text
-
-    async def refuse(self, run: CachedRun, loaded: Loaded, cause: str | Shortfall) -> None:
-        """Leave a run that this build cannot take to one that can. If there is none, it is stalled."""
-        stored, placement = loaded.run, self.placement
-        format = run.execution.started.format if run.execution else None
-        standing = run.standing = await placement.refuse(stored, cause, format)
-        if placement.is_stalled(standing, stored.route):
-            await self._stall(run, loaded, f"{cause}{placement.other_refusals(standing, stored.route)}")
-            return
-        self.unload(run)
-        run.step_bytes = 0
-        if to := placement.destination(standing, stored.route):
-            await self._hand_over(run, loaded, to)
-        else:  # The others would do no better after all.
-            run.woken = True
-
-    async def _stall(self, run: CachedRun, loaded: Loaded, cause: str) -> None:
-        """Try again later. The run's timeout needs none of its code, so that still passes."""
-        stored, started = loaded.run, run.execution.started if run.execution else None
-        run_log = _log_of(run, stored)
-        self.unload(run)
-        run.step_bytes = 0
-        if started is None and (stalls.is_harmful(cause) or stored.pinned):
-            with contextlib.suppress(*STALLS):  # This may be the very read that is too large.
-                started = await self.loader.started(loaded)
-        # To close a cron run would end its series.
-        times_out = (
-            started.deadline.timestamp() if started and started.deadline and not started.cron else math.inf
-        )
-        if times_out <= loaded.now:
-            event = ev.RunTimedOut(at=ev.moment(loaded.now))
-            await control.close(self._connection, stored, event, "timed out", None)
-            run_log.warning("run %r timed out while it was stalled", stored.id)
-            return
-        step = _step_after(stored)  # The one that failed may be half filled.
-        step.status, step.stall = Status.STALLED, storable(cause, MAX_TRACEBACK_CHARACTERS)
-        await self._snooze(run, step, min(self._next_try(loaded, cause), times_out))
-        if step.stall != stored.stall:
-            run_log.error("run %r is stalled: %s", stored.id, arguments.without_values(step.stall))
-
-    def _next_try(self, loaded: Loaded, cause: str) -> float:
-        due: float = loaded.now + min(2 ** min(loaded.run.stalls + 1, 9), _LONGEST_STALL_PAUSE)
-        if cause.startswith(_COSTLY):  # By chance, so that no one run takes every retry.
-            return max(due, self._next_retry + random.random() * min(self._settings.step_timeout, 10))
-        return due
 
     # What both kinds of step share
 
@@ -595,12 +478,7 @@ class Stepper:
         run.seq, run.taken, run.due = step.seq + len(step.events), step.taken_after, step.due
         if step.events:
             run.step_bytes = 0
-            if (
-                run.standing.build != step.build
-                or run.standing.pinned != step.pinned
-                or run.standing.refusals
-            ):
-                run.standing = run.standing.after(step)
+            run.standing = run.standing.after(step)
         run.refused_ends = 0
         self.steps_taken += 1
         commit.execution.size += sum(map(len, step.events))
@@ -640,13 +518,3 @@ def _is_due_a_replay(commit: StepCommit) -> bool:
     """At each step of a short history, and at each doubling of a long one, which keeps the cost linear."""
     length = commit.execution.length
     return length <= _SHORT_HISTORY or length.bit_length() > (length - len(commit.events)).bit_length()
-
-
-def _step_after(stored: StoredRun) -> Step:
-    return Step(
-        run_id=stored.run_id, seq=stored.seq, taken=stored.taken, saw_cancel=stored.cancel is not None
-    )
-
-
-def _log_of(run: CachedRun, stored: StoredRun) -> RunLog:
-    return RunLog(fields_of(stored.id, stored.run_id, run.execution.started.trace if run.execution else None))

@@ -132,7 +132,7 @@ class WorkflowWorker:
         if is_known or (size > _LIGHT_START_BYTES and not self._has_room_for(new.route, size)):
             self.wake(run_id, new.route, is_new=True)
         elif run := self._line_up(run_id, new.route, is_new=True):
-            if not self._placement.is_alone and self._stepper.should_move(run):
+            if self._stepper.deferrals.should_move(run):
                 run.woken = True
                 return
             run.adopted, run.opening_bytes, self._starts[run] = True, size, started
