@@ -162,6 +162,29 @@ async def test_a_task_whose_answer_was_lost_runs_once_and_is_not_charged(app, le
     assert (len(lost), ledger.lines()) == (1, ["ran"])
 
 
+async def test_a_task_whose_answer_was_lost_is_found_after_a_cancel_has_moved_it_to_another_queue(app):
+    @app.activity(queue="side")
+    async def work() -> None: ...
+
+    @app.workflow(id="job")
+    async def job() -> None:
+        await work()
+
+    async with app.worker(queues=["default"]) as client, app.worker(queues=["side"], lease=3600) as side:
+        store = side._connection_.store
+        claim_tasks = store.claim_tasks
+
+        async def loses_its_answer(*args, **kwargs):
+            if not await claim_tasks(*args, **kwargs):
+                return []
+            await client.get("job").cancel()
+            raise durabbit.Unavailable("the connection was reset")
+
+        store.claim_tasks = loses_its_answer
+        with pytest.raises(durabbit.WorkflowCancelled):
+            await asyncio.wait_for(client.run(job), PATIENCE)
+
+
 async def test_a_task_that_another_workers_step_made_is_not_taken_for_a_reserved_one(embedded, ledger):
     app, claimed, finish = embedded.app(), asyncio.Event(), asyncio.Event()
 

@@ -80,7 +80,6 @@ class Claimer:
         self._connection = connection
         self._leases = leases
         self._lease = settings.lease
-        # A task that is cancelled meanwhile moves to its run's route.
         self._routes = [*settings.activity_routes, *settings.pulled_routes, *settings.run_routes]
         self._numbers = itertools.count(1)
 
@@ -135,7 +134,11 @@ class Claimer:
 
     async def reclaim(self, store: Store, number: int) -> list[Task]:
         """Renew the leases that the try with this number has won, and give their tasks."""
-        return await store.reclaim(self._routes, self._connection.address, number, self._lease)
+        # A cancel, or the end of a build, may have moved a task to a route that this worker does not serve.
+        routes = await store.task_routes(self._connection.app)
+        return await store.reclaim(
+            sorted({*routes, *self._routes}), self._connection.address, number, self._lease
+        )
 
     async def committed_tasks(self, in_doubt: list[Reservation]) -> dict[str, Task]:
         """Those of one step's reserved tasks that this worker does hold, by their ids.
