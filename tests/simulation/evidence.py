@@ -7,7 +7,7 @@ from functools import cached_property
 
 from durabbit.history import events as ev
 from durabbit.ports import store as port
-from durabbit.worker.settings import Settings
+from tests.simulation.fleet import Fleet
 from tests.simulation.ledger import Began, Called, Disturbed, Ended, Leased, Told
 from tests.simulation.rules.common import ROUNDING
 
@@ -75,10 +75,13 @@ class Evidence:
     """Whether the store's clock has been set forward or back."""
     stalled: bool = False
     """Whether a replay has been made to fail."""
+    only_deploys: bool = False
+    """Whether there was no fault but that builds came and went."""
     queued: dict[str, int] = field(default_factory=dict)
     """How many messages each of the broker's queues still holds."""
 
     def __post_init__(self):
+        self.fleet = Fleet(self.entries)
         self.was_reset = {event.source for record in self.runs for event in record.all(ev.RunReset)}
         # A run that was reset begins with a copy, to which most rules do not apply.
         self.records = [record for record in self.runs if not record.all(ev.RunReset)]
@@ -143,10 +146,14 @@ class Evidence:
     def was_calm(self, since, until):
         return not any(each.covers(each.victim, since, until) for each in self.disturbances)
 
+    def met_no_fault(self, since, until):
+        """Unlike in `was_calm`, a death counts only at its moment."""
+        return not any(each.at <= until and since <= (each.until or each.at) for each in self.disturbances)
 
-async def read_records(store, app):
+
+async def read_records(store, app, status=None):
     records, before = [], None
-    filters = {"status": None, "workflow": None, "labels": {}, "limit": _PAGE}
+    filters = {"status": status, "workflow": None, "labels": {}, "limit": _PAGE}
     while rows := await store.runs(app.name, before=before, **filters):
         before = rows[-1].run_id
         for loaded in await store.load([(row.run_id, -1) for row in rows]):
@@ -160,10 +167,7 @@ async def is_settled(store, app):
     for status in ("running", "paused", "stalled"):
         if await store.runs(app.name, status=status, workflow=None, labels={}, before=None, limit=1):
             return False
-    settings = Settings.of(app._catalog_)
-    return not await store.due_tasks(
-        [*settings.run_routes, *settings.activity_routes, *settings.pulled_routes], 1e11, 1
-    )
+    return not await store.task_routes(app.name)
 
 
 def _grouped(items, key):

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import durabbit
 import durabbit.testing
+from tests.simulation import shipments
 from tests.simulation.rules import RULES
 
 MOST_EXCUSED = 0.05
@@ -30,7 +31,8 @@ async def check(app, evidence):
     violations = [Violation(rule.__name__, *breach) for rule in RULES for breach in rule(evidence)]
     for record in evidence.runs:
         try:
-            await durabbit.testing.replay(app, record.events)
+            for history in record.histories:
+                await durabbit.testing.replay(shipments.author_of(history) or app, history)
         except durabbit.NondeterminismError as error:
             violations.append(Violation("every_history_replays", record.row.id, str(error)))
     return violations

@@ -63,6 +63,55 @@ class Leased(Entry):
     """Whether another claim still had the task."""
 
 
+class Serving(Entry):
+    """A worker has registered. Only the simulation sees this, and the next five."""
+
+    worker: str
+    build: str
+    queues: list[str]
+    until: float
+    """When the registration ends, after its last renewal."""
+
+
+class Ranked(Entry):
+    """A build has become the newest, by a deploy or a rollback."""
+
+    build: str
+
+
+class Looked(Entry):
+    """The process has read who the workers are."""
+
+    since: float
+
+
+class Stepped(Entry):
+    """The store has taken a step that ran code, or that stalled the run."""
+
+    run_id: str
+    worker: str
+    build: str
+    since: float
+    """When the worker last claimed the run."""
+    seq: int
+    events: int
+    stall: str | None
+
+
+class Balked(Entry):
+    """The process has failed to replay a run that had `seq` events."""
+
+    run_id: str
+    seq: int
+
+
+class Counted(Entry):
+    """What `client.builds()` has said."""
+
+    since: float
+    needed_by: dict[str, int]
+
+
 class Disturbed(Entry):
     """From `at` to `until` the victim could not keep its leases: it was dead, frozen, or cut off."""
 

@@ -19,7 +19,7 @@ from tests.simulation.world.world import simulate
 from tests.support.stacks import ROOT
 
 FEWEST_SEEDS, MOST_SEEDS = 200, 800
-NEVER_RECORDED = {ev.Patched, ev.SignalSetAside, ev.CommandSetAside}
+NEVER_RECORDED = {ev.SignalSetAside, ev.CommandSetAside}
 
 
 @pytest.mark.timeout(300)

@@ -56,7 +56,7 @@ class Receipt(Struct):
     effect: str
 
 
-async def _take_effect(activity, label, work, role=""):
+async def take_effect(activity, label, work, role=""):
     info, effect = durabbit.activity_info(), uuid.uuid4().hex[:16]
     ledger = info.resource(Ledger)
     ledger.write(Began(effect, info.id, info.idempotency_key, info.attempt, activity, label, role))
@@ -80,12 +80,12 @@ async def _take_effect(activity, label, work, role=""):
 
 @definitions.activity(retry=retrying(5))
 async def perform(label: str, work: Work, role: str) -> Receipt:
-    return await _take_effect("perform", label, work, role)
+    return await take_effect("perform", label, work, role)
 
 
 @definitions.activity(retry=retrying(5), queue=programs.QUEUES[1], limit=LIMIT, rate=RATE)
 async def scarce(label: str, work: Work, role: str) -> Receipt:
-    return await _take_effect("scarce", label, work, role)
+    return await take_effect("scarce", label, work, role)
 
 
 ACTIVITIES = {"perform": perform, "scarce": scarce}
@@ -307,7 +307,7 @@ async def book(entries: list[str], token: durabbit.CancellationToken) -> list[st
     info = durabbit.activity_info()
     entry = info.payload if info.state == "booking" else None
     with durabbit.CancelScope(token):
-        await _take_effect("book", entry or "interest", Work(0.1))
+        await take_effect("book", entry or "interest", Work(0.1))
     token.raise_if_cancelled()
     return [*entries, entry] if entry else entries
 

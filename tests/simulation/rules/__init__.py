@@ -1,6 +1,27 @@
 """Each rule reads the evidence, and yields a run's id and a sentence for each breach."""
 
-from tests.simulation.rules import attempts, calls, cancellation, ids, messages, runs, schedules, timing
+from tests.simulation.rules import (
+    attempts,
+    builds,
+    calls,
+    cancellation,
+    ids,
+    messages,
+    runs,
+    schedules,
+    timing,
+)
 from tests.simulation.rules.common import RULES
 
-__all__ = ["RULES", "attempts", "calls", "cancellation", "ids", "messages", "runs", "schedules", "timing"]
+__all__ = [
+    "RULES",
+    "attempts",
+    "builds",
+    "calls",
+    "cancellation",
+    "ids",
+    "messages",
+    "runs",
+    "schedules",
+    "timing",
+]

@@ -13,6 +13,8 @@ class Host:
         random, drift = world.random, world.weather.drift
         self.name = name
         self.settings = settings
+        self.successor = settings
+        """The settings of the worker that is to take its place, if any."""
         self.loop = Process(
             world.timeline,
             name,
@@ -28,10 +30,13 @@ class Host:
         self.loop.create_task(self._live()).add_done_callback(self._on_exit)
 
     async def _live(self):
-        app = self._world.app
+        app = self._world.app_of(self.settings)
         async with app.connect() if self.settings is None else app.worker(**self.settings) as self.client:
             await self.stopping.wait()
             self.client = None
+
+    def stop(self):
+        self.stopping.set()
 
     def _on_exit(self, task):
         error = None if task.cancelled() else task.exception()

@@ -24,9 +24,12 @@ from durabbit.runtime import hashing
 from durabbit.telemetry.logs import log
 from durabbit.worker import sweeper
 from durabbit.worker.activities import slotless, slots, turns
+from durabbit.worker.builds import judge
+from durabbit.worker.builds.watch import FleetWatch
 from durabbit.worker.workflows import admission, affinity, commit, steps, watchdog, worker
 from durabbit.worker.workflows.steps import Stepper
-from tests.simulation import workflows
+from tests.simulation import shipments, workflows
+from tests.simulation.ledger import Balked, Looked
 from tests.simulation.world import broker, loops, store
 
 _PLANNED_STALL = "the simulation stalls it"
@@ -40,6 +43,7 @@ _KNOBS = [
     (worker, "MAX_CACHED_BYTES", [0, 2000]),
     (commit, "TASKS_AT_ONCE", [1]),
     (affinity, "MAX_FORWARDED_BYTES", [0]),
+    (judge, "PAGE", [1]),
     (sweeper, "_PAGE", [1, 2]),
     (watchdog, "_SLICE_SECONDS", [-1.0]),
 ]
@@ -77,11 +81,22 @@ def installed(world):
         world.executions.append(execution := execution_of(self, started))
         return execution
 
-    async def replay_or_stall(self, run, loaded, replay=Stepper.replay):
-        execution = await replay(self, run, loaded)
-        if world.strikes("stall", host(), run.run_id):
+    async def replay_or_stall(self, run, loaded, replay=Stepper.replay, **options):
+        try:
+            execution = await replay(self, run, loaded, **options)
+        except NondeterminismError:
+            world.ledger.write(Balked(run.run_id, loaded.run.seq))
+            raise
+        # The model must know which builds can take a shipment.
+        if loaded.run.workflow not in shipments.WORKFLOWS and world.strikes("stall", host(), run.run_id):
             raise NondeterminismError(_PLANNED_STALL)
         return execution
+
+    async def note_look(self, callers, read=FleetWatch._read_once):
+        since = world.ledger.now()
+        answers = await read(self, callers)
+        world.ledger.write(Looked(since))
+        return answers
 
     def in_either_format(*args, first_event=starts.first_event):
         started = first_event(*args)
@@ -106,6 +121,7 @@ def installed(world):
         (starts, "first_event", in_either_format),
         (asyncio, "Task", loops.Task),
         (Stepper, "replay", replay_or_stall),
+        (FleetWatch, "_read_once", note_look),
         (Stepper, "new_execution", remember),
         (registry, "store_for", lambda url: store.Connection(world, host())),
         (registry, "transport_for", lambda url, wiring: broker.Transport(world, host(), wiring)),
@@ -169,5 +185,6 @@ class _Listener(logging.Handler):
         )
         self._world.trace(self._world.timeline.current.name, "logs", text)
         is_planned = _PLANNED_STALL in text or (workflows.setting and "differ on replay" in text)
+        is_planned = is_planned or (text.startswith(f"run '{shipments.ID}") and "is stalled" in text)
         if record.levelno >= logging.ERROR and not is_planned:
             self._world.complain(text)

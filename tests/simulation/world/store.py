@@ -94,6 +94,7 @@ class Connection:
         held_up = world.tempt_fate(host, f"before {name}") if commits else 0
         if not host.loop.alive:
             return
+        world.builds.watch_request(host, name, args)
         fault = self._fault(name, commits)
         trip = held_up + world.latency()
         if fault in ("lost_request", "late_commit"):
@@ -128,6 +129,7 @@ class Connection:
         except Exception as error:
             world.complain(f"the store's {name} raised {error!r}")
             return _fail(answer)
+        world.builds.watch(self._host, name, args, result, world.store_time())
         if commits:
             world.trace(self._host.name, name, args, "->", result)
             world.leases.watch(name, args, result, world.store_time())

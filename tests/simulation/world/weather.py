@@ -1,6 +1,6 @@
 """Which faults a seed has, and how often. Most seeds have only some, so that none hides another."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 
 
 @dataclass
@@ -35,25 +35,38 @@ class Weather:
     clock_step: float = 0.0
     changed_setting: float = 0.0
     """Runs that have passed it on stall, until an operator accepts their arguments."""
+    deploy: float = 0.0
+    """Of changed code. The next four come only with it."""
+    lost_build: float = 0.0
+    """All its workers are killed or stopped, whatever needs them."""
+    comeback: float = 0.0
+    # The chance for each old build, whenever the operator looks
+    rollback: float = 0.0
+    retirement: float = 0.0
+    """If no run needs it."""
     # The most by which a process's clock runs fast or slow
     drift: float = 0.0
 
     @classmethod
     def of(cls, random):
         share = random.choice([0.0, 0.15, 0.3, 0.3, 0.5, 0.5, 0.8, 1.0])
-        return cls(
-            **{
-                each.name: _WORST.get(each.name, 0.06) * random.choice([0.2, 0.5, 1.0])
-                for each in fields(cls)
-                if random.random() < share
-            }
-        )
+        names = [each.name for each in fields(cls) if each.name not in DEPLOYS and random.random() < share]
+        chances = {name: _WORST.get(name, 0.06) * random.choice([0.2, 0.5, 1.0]) for name in names}
+        if random.random() < _DEPLOY_SHARE:
+            chances |= {name: worst * random.choice([0.5, 1.0]) for name, worst in DEPLOYS.items()}
+        return cls(**chances)
 
     @property
     def is_fair(self):
         return self == Weather()
 
+    @property
+    def has_only_deploys(self):
+        return replace(self, **dict.fromkeys(DEPLOYS, 0.0)).is_fair
 
+
+DEPLOYS = {"deploy": 0.3, "lost_build": 0.15, "comeback": 0.2, "rollback": 0.4, "retirement": 0.8}
+_DEPLOY_SHARE = 0.2
 _WORST = {
     "lost_message": 1.0,
     "doubled_message": 0.5,

@@ -10,11 +10,13 @@ from dataclasses import dataclass
 import msgspec
 
 import durabbit
-from tests.simulation import evidence, invariants, orders, programs, stories, tills, workflows
+from tests.simulation import evidence, invariants, orders, programs, shipments, stories, tills, workflows
 from tests.simulation.invariants import Violation
 from tests.simulation.ledger import Disturbed, Ledger
 from tests.simulation.world import seams, store
 from tests.simulation.world.broker import Broker
+from tests.simulation.world.builds import Builds
+from tests.simulation.world.deploys import Deploys
 from tests.simulation.world.hosts import Host
 from tests.simulation.world.leases import Leases
 from tests.simulation.world.loops import Livelock, Process, Timeline
@@ -54,6 +56,7 @@ class World:
         self.tables = tables
         self.ledger = Ledger(self._latest_store_time, lambda: self.timeline.current.name)
         self.leases = Leases(self.ledger)
+        self.builds = Builds(self.ledger)
         self.app = workflows.app_writing_to(self.ledger)
         self.hosts = {}
         self.executions = []
@@ -90,10 +93,15 @@ class World:
 
     async def _direct(self):
         chance = self.random
-        for settings in (None, *self._fleet()):
-            self._start(settings)
-        told = [stories.generate(chance, f"run-{number}") for number in range(chance.choice([1, 1, 2, 3]))]
+        for settings in (None, *(fleet := self._fleet())):
+            self.start(settings)
+        deploys = Deploys(self, fleet) if self.weather.deploy else None
+        count = 1 if deploys else chance.choice([1, 1, 2, 3])
+        told = [stories.generate(chance, f"run-{number}") for number in range(count)]
         told += [*tills.generate(chance), *orders.generate(chance)]
+        if deploys:
+            told += shipments.generate(chance)
+            operator = asyncio.create_task(deploys.operate(self._through_any_client))
         self.trace(self.weather, *told, sep="\n")
         playing = asyncio.gather(*(story.play(self.ledger, self._through_any_client) for story in told))
         storm_ends = chance.choice([2.0, 4.0, 8.0])
@@ -101,6 +109,8 @@ class World:
             await asyncio.sleep(_TICK * 2 * chance.random())
             self.stormy = self.timeline.now < storm_ends
             self._rage()
+            if deploys:
+                deploys.rage() if self.stormy else await deploys.repair()
             if workflows.setting:
                 with contextlib.suppress(durabbit.Unavailable):
                     await self._through_any_client(self._accept_arguments)
@@ -109,6 +119,8 @@ class World:
             )
             if at_rest and await evidence.is_settled(self.tables, self.app):
                 break
+        if deploys and not operator.cancel():
+            operator.result()
         for host in self.hosts.values():
             if not host.is_idle:
                 self.complain(f"{host.name} still holds a slot, a claim or a run")
@@ -133,6 +145,7 @@ class World:
             and all(host.settings["concurrency"] > 2 for host in self.hosts.values() if host.settings),
             clock_stepped=bool(self.counts["clock_step"]),
             stalled=bool(self.counts["stall"] or self.counts["changed_setting"]),
+            only_deploys=self.weather.has_only_deploys,
             queued=self.broker.held,
         )
         violations = [*self._complaints, *await invariants.check(self.app, found)]
@@ -163,18 +176,24 @@ class World:
             for each in queues
         ]
 
-    def _start(self, settings):
+    def app_of(self, settings):
+        if not self.weather.deploy:
+            return self.app
+        return shipments.app_of(shipments.VERSIONS[settings["build"]] if settings else 0, self.ledger)
+
+    def start(self, settings):
         name = f"{'client' if settings is None else 'worker'}-{len(self.hosts)}"
         self.hosts[name] = Host(self, name, settings)
         self.trace(name, "starts", settings)
 
     def bury(self, host):
-        """End the process, and have another take its place."""
+        """End the process, and have another take its place, unless its build is to end."""
         if host.loop.alive:
             host.die()
             self.broker.disconnect(host.name)
             self.ledger.write(Disturbed(host.name))
-            self.timeline.after(self.random.choice([0.01, 0.3, 1.0]), self._start, host.settings)
+            if host.successor or not host.settings:
+                self.timeline.after(self.random.choice([0.01, 0.3, 1.0]), self.start, host.successor)
 
     async def _through_any_client(self, call):
         if ready := [host for host in self.hosts.values() if host.client]:
@@ -210,7 +229,7 @@ class World:
         if self.strikes("partition", host):
             host.cut_off_until = max(host.cut_off_until, now + self.disturb(host.name, only_cut_off=True))
         if self.strikes("stop", host):
-            host.stopping.set()
+            host.stop()
         if self.strikes("kill", host):
             self.bury(host)
         if self.strikes("store_outage"):
