@@ -6,7 +6,8 @@ from collections.abc import Iterable, Mapping
 from durabbit.connection import task_specs
 from durabbit.connection.messages import FleetChanged
 from durabbit.connection.notifier import Notifier
-from durabbit.connection.task_specs import Registration
+from durabbit.connection.routes import Route
+from durabbit.connection.task_specs import Outlines, Registration
 from durabbit.ports.store import Store, StoredBuild
 
 BEFORE_BUILDS = StoredBuild("", 0.0, 0.0)
@@ -57,6 +58,11 @@ class Fleet:
     def addresses(self, build: str, route: str) -> list[str]:
         """The workers of this build that serve this route."""
         return self._addresses.get(route, {}).get(build, [])
+
+    def outlines(self, build: str, route: Route) -> Outlines | None:
+        """Those of a route's activity in this build, if it lives there and has announced them."""
+        addresses = self.addresses(build, str(route.announced))
+        return self.workers[addresses[0]].outlines.get(route.name) if addresses else None
 
     def led_by(self, address: str, routes: Iterable[str]) -> frozenset[str]:
         """Of these routes, those on which this worker has served its build longest, and so acts for it."""

@@ -125,6 +125,13 @@ class Choice(Struct, omit_defaults=True):
     """For the start of a child: whether it joins that run, in place of following it with a new one."""
 
 
+class Outlines(Struct, frozen=True):
+    """Digests of an activity's annotations: of what a call must have, and of its result."""
+
+    arguments: str
+    result: str
+
+
 class Registration(Struct):
     """What a worker says of itself in the store, each time it shows that it is alive."""
 
@@ -138,6 +145,8 @@ class Registration(Struct):
     version: str
     build: str = ""
     """Empty for a worker of the first release."""
+    outlines: dict[str, Outlines] = {}
+    """By the names of its activities."""
 
 
 _decode_spec = msgspec.json.Decoder(TaskSpec).decode

@@ -72,6 +72,8 @@ class Retirement:
             return
         for name in sorted({route.name for route in tasks if route.build == build}):
             yield f"{subject} has calls of activity {name!r} that are reserved for it"
+        for name in sorted({route.name for route in tasks if _may_be_stranded(survey, build, route)}):
+            yield f"{subject} has calls of activity {name!r}, whose required arguments have changed since"
         taken_over = _routes_of(survey, order[: order.index(build)])
         queues = {each.queue for each in served} - {each.queue for each in taken_over} - self.dropped_queues
         for queue in sorted(queues):
@@ -81,6 +83,14 @@ class Retirement:
         for route in sorted(each for each in served - taken_over if each.queue not in queues):
             if route in with_tasks or (not runs and await _has_runs(survey, route)):
                 yield f"{subject} has work for {route.noun} {route.name!r}, which no newer build knows"
+
+
+def _may_be_stranded(survey: Survey, build: str, route: Route) -> bool:
+    """No newer build checks a task on the plain route until it is due, which may be after a long backoff."""
+    if route.build or not (own := survey.fleet.outlines(build, route)):
+        return False
+    newer = [survey.fleet.outlines(name, route) or own for name in survey.newer(build, str(route.announced))]
+    return bool(newer) and all(each.arguments != own.arguments for each in newer)
 
 
 async def _has_runs(survey: Survey, route: Route) -> bool:

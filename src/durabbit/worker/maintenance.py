@@ -1,12 +1,13 @@
 """What a worker does every few seconds: says that it is alive, prunes old runs, and samples its gauges."""
 
 import asyncio
+import contextlib
 import importlib.metadata
 import os
 import socket
 
 from durabbit.connection.connection import Connection
-from durabbit.connection.task_specs import Registration
+from durabbit.connection.task_specs import Outlines, Registration
 from durabbit.definitions.catalog import Catalog
 from durabbit.history import events as ev
 from durabbit.ports.store import Peer, Store
@@ -38,6 +39,7 @@ class Maintenance:
         self._activities = activities
         self._started = connection.clock.now()
         self._outdated = False
+        self._outlines = _outlines_in(catalog)
 
     async def run(self) -> None:
         """Perform the other duties, for ever."""
@@ -87,6 +89,7 @@ class Maintenance:
             busy=self._activities.used_slots,
             version=_VERSION,
             build=settings.build,
+            outlines=self._outlines,
         )
         peer = Peer(connection.address, ev.encode(info))
         self._activities.renewer.registration = peer if lease else None
@@ -97,3 +100,11 @@ class Maintenance:
                 "a newer durabbit has migrated the store. This worker goes on with what it can read, "
                 "but could not start again. Upgrade it."
             )
+
+
+def _outlines_in(catalog: Catalog) -> dict[str, Outlines]:
+    found = {}
+    for name, activity in catalog.activities.items():
+        with contextlib.suppress(Exception):  # A class that cannot be read fails its calls, and no worker.
+            found[name] = Outlines(*activity._signature_.outlines(catalog.coding))
+    return found

@@ -43,6 +43,10 @@ class Strict:
     region: str
 
 
+async def retry_much_later():
+    raise durabbit.RetryAfter(HOUR)
+
+
 class Fleet:
     """Makes builds that all serve the activity `pay`, and keeps who ran each attempt."""
 
@@ -270,6 +274,45 @@ async def test_a_newer_build_may_drop_a_field_but_leaves_what_it_cannot_decode_t
     assert await (await start()).result() == [["returned", "old SALE"]]
     await fleet.serve("lean", Old)
     assert await (await start()).result() == [["returned", "lean dropped"]]
+
+
+def checkout_app(fleet, build, order_type, receipt):
+    app = fleet.stack.app()
+
+    @app.activity
+    async def pay(order: order_type) -> type(receipt):
+        fleet.attempts.append(build)
+        return receipt
+
+    @app.workflow(name=f"checkout of {build}")
+    async def checkout(count: int) -> None:
+        await asyncio.gather(*(pay(order_type(each)) for each in range(count)))
+
+    return app, checkout
+
+
+@pytest.mark.parametrize(("order_type", "receipt"), [(Old, New(1)), (New, Strict(1, "eu"))])
+async def test_a_call_stays_with_its_callers_build_if_a_newer_would_drop_a_field_or_return_another_type(
+    fleet, order_type, receipt
+):
+    old, checkout = checkout_app(fleet, "old", New, New(1))
+    client = await fleet.start("old", old, concurrency=1)
+    await fleet.start("new", checkout_app(fleet, "new", order_type, receipt)[0])
+    await client.start(checkout, 12)
+    await eventually(lambda: len(fleet.attempts) == 12)
+    assert set(fleet.attempts) == {"old"}
+
+
+async def test_a_build_is_kept_for_a_waiting_call_that_the_newer_one_may_not_decode(fleet):
+    start = await fleet.call()
+    client = await fleet.serve("old", Old, retry_much_later)
+    await start()
+    await eventually(lambda: fleet.attempts)
+    await fleet.serve("strict", Strict)
+    with pytest.raises(TimeoutError, match="activity 'pay', whose required arguments"):
+        await client.wait_until_unneeded("old", timeout=0.5)
+    await fleet.serve("lenient", New)
+    await client.wait_until_unneeded("old", timeout=20)
 
 
 async def test_the_callers_own_build_fails_a_call_that_it_cannot_decode(fleet):

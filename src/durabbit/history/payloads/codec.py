@@ -92,6 +92,10 @@ class Codec(Generic[T]):
         """Whether ordinary values of its annotation lose something as plain JSON."""
         return not self._scalar and self._plan_for(coding).expects_notes
 
+    def shape(self, coding: Coding) -> Shape:
+        """That of its annotation."""
+        return self._plan_for(coding).shape
+
     def _plan_for(self, coding: Coding) -> _Plan:
         plan, shapes = self._plan, shapes_of(coding.converters)
         if plan is None or plan.shapes is not shapes:

@@ -12,6 +12,7 @@ from durabbit.errors import ConfigurationError, InvalidPayload, PayloadTooLarge
 from durabbit.history.payloads.codec import Codec
 from durabbit.history.payloads.coding import Coding
 from durabbit.history.payloads.losses import Loss
+from durabbit.history.payloads.outlines import outline
 from durabbit.tokens import CancellationToken
 
 _TOKEN_ANNOTATIONS = (CancellationToken, CancellationToken | None)
@@ -100,6 +101,14 @@ class Signature:
         pairs = zip(codecs, [*args, *kwargs.values()], strict=True)
         losses = (codec.first_loss(raw, coding, only_refusals=only_refusals) for codec, raw in pairs)
         return max(filter(None, losses), key=lambda loss: loss.is_refusal, default=None)
+
+    def outlines(self, coding: Coding) -> tuple[str, str]:
+        """Digests of what a call must have, which no addition with a default changes, and of the result."""
+        parameters = self._signature.parameters
+        required = [name for name in self._named if parameters[name].default is inspect.Parameter.empty]
+        arguments = [(name, self._named[name].shape(coding)) for name in required]
+        result = [("", self.result.shape(coding))]
+        return outline(arguments, only_required=True), outline(result, only_required=False)
 
     def values(self, args: Sequence[Raw], kwargs: Mapping[str, Raw], coding: Coding) -> dict[str, Any]:
         """What each parameter gets in a stored call, or else its default."""

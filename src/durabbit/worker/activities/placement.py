@@ -113,12 +113,12 @@ class Placement:
         loss = self._loss(claim) if is_taker else None
         if (is_taker and loss is None) or not self._would_start(claim):
             return None
-        live = self._live_on(route)
-        names, left, progress = [build.name for build in live], claim.progress.left, claim.stored_progress
+        names = [build.name for build in self._live_on(route)]
+        left, progress = claim.progress.left, claim.stored_progress
         if loss:
             left = {name: why for name, why in left.items() if name in names} | {self._build: loss}
             progress = ev.encode(structs.replace(claim.progress, left=left))
-        if not (able := takers(live, caller, left)):
+        if not (able := self._takers(route, caller, left)):
             self._log_once(claim, caller, loss)
         build = self._choose(route, able) if able else routes.nobody_among(names)
         pause = 0 if build else _PLAIN_PAUSE * (1 + random.random())  # Chance decides whose sweep is first.
@@ -135,20 +135,26 @@ class Placement:
         """That its build has left the task before does not count, since it is about to look for itself."""
         if self.is_alone:
             return True
-        live, left = self._live_on(Route.parse(claim.task.route)), claim.progress.left.keys() - {self._build}
-        return self._build in takers(live, self._caller_of(claim.spec), left)
+        route, left = Route.parse(claim.task.route), claim.progress.left.keys() - {self._build}
+        return self._build in self._takers(route, self._caller_of(claim.spec), left)
 
     def _loss(self, claim: Claim) -> str | None:
-        """Why this code must not have the call. A field that an older caller sends was removed on purpose."""
+        """Why this code must not have the call.
+
+        A field that an older caller sends may have been renamed, so it is dropped only if the caller's own
+        build cannot take the call.
+        """
         call, coding = claim.call, self._catalog.coding
         signature = self._catalog.activities[call.name]._signature_
-        is_older = self._watch.own.first_seen < self._caller_of(claim.spec).first_seen
+        caller, announced = self._caller_of(claim.spec), str(Route.parse(claim.task.route).announced)
+        is_older = self._watch.own.first_seen < caller.first_seen
+        may_drop = not is_older and not self._watch.fleet.addresses(caller.name, announced)
         for args in _arguments_to_come(claim):
-            if loss := signature.first_loss(args, call.kwargs, coding, only_refusals=not is_older):
+            if loss := signature.first_loss(args, call.kwargs, coding, only_refusals=may_drop):
                 return loss.text
         if claim.extension and (context := call.action_context):
             codec = claim.extension.payload_codec
-            if loss := codec.first_loss(context.payload, coding, only_refusals=not is_older):
+            if loss := codec.first_loss(context.payload, coding, only_refusals=may_drop):
                 return loss.text
         return None
 
@@ -163,11 +169,18 @@ class Placement:
 
     # The choice of a build
 
+    def _takers(self, route: Route, caller: StoredBuild, left: Collection[str]) -> list[str]:
+        """While the caller's build lives on the route, it shares no call with one whose result differs."""
+        fleet, live = self._watch.fleet, self._live_on(route)
+        if expected := fleet.outlines(caller.name, route):
+            found = ((build, fleet.outlines(build.name, route) or expected) for build in live)
+            live = [build for build, outlines in found if outlines.result == expected.result]
+        return takers(live, caller, left)
+
     def _reserved_for(
         self, route: Route, spec: TaskSpec, left: Collection[str], *, prefers_own: bool = False
     ) -> str | None:
-        live = self._live_on(route)
-        if len(able := takers(live, self._caller_of(spec), left)) == len(live):
+        if len(able := self._takers(route, self._caller_of(spec), left)) == len(self._live_on(route)):
             return None
         return self._build if prefers_own and self._build in able else self._choose(route, able)
 

@@ -248,7 +248,7 @@ class TypedEntries(Shape):
 
     def __init__(self, shapes: Shapes, name: str, required: frozenset[str]) -> None:
         super().__init__(shapes)
-        self.name, self._required = name, required
+        self.name, self.required = name, required
         self.declared: dict[str, Shape] = {}
         """Filled in later, since they may hold this shape."""
 
@@ -261,7 +261,7 @@ class TypedEntries(Shape):
         return frozenset(self.declared)
 
     def _check_keys(self, entries: dict[Any, Any]) -> None:
-        if missing := self._required - entries.keys():
+        if missing := self.required - entries.keys():
             raise Misfit(f"Object missing required field `{min(missing)}`")
 
     def dump(self, value: Any, writer: Writer) -> Form:
