@@ -21,6 +21,8 @@ WORKFLOWS = {"shipment": False, "pinned_shipment": True}
 CARRIERS = ("carry", "haul")
 ID = "shipment"
 
+position = durabbit.Query("position", int)
+
 
 class Leg(Struct):
     """An inspection, in some versions, and then a call and a sleep."""
@@ -63,6 +65,7 @@ def definitions(version):
 
     async def shipment(routes: list[list[Leg]]) -> None:
         """Each route is one history."""
+        position.handle(lambda: number)
         for number, leg in enumerate(routes[0]):
             has_change = leg.change != "none" and version >= leg.since
             if has_change and (leg.change == "unpatched" or durabbit.patched(f"inspection-{number}")):
@@ -124,11 +127,14 @@ class Story:
     workflow: str
     routes: list[list[Leg]]
     delay: float
+    tracks_after: float
 
     async def play(self, ledger, through):
         player = _Player(self, ledger, through)
         await asyncio.sleep(self.delay)
         await player.call("start")
+        await asyncio.sleep(self.tracks_after)
+        await player.call("track")
         await player.call("result")
 
 
@@ -141,7 +147,7 @@ def generate(random):
     def story(number):
         routes = [[leg() for _ in range(random.choice([2, 3, 5]))] for _ in range(random.choice([1, 1, 2]))]
         workflow = "pinned_shipment" if random.random() < 0.25 else "shipment"
-        return Story(f"{ID}-{number}", workflow, routes, number * 1.5 * random.random())
+        return Story(f"{ID}-{number}", workflow, routes, number * 1.5 * random.random(), 3 * random.random())
 
     return [story(number) for number in range(random.choice([2, 3]))]
 
@@ -150,3 +156,6 @@ class _Player(stories._Player):
     async def start(self, client, value):
         workflow = client._catalog_.workflows[self.story.workflow]
         await client.start(workflow.options(id=self.story.id, if_closed="join"), self.story.routes)
+
+    async def track(self, client, value):
+        return await self._run(client).query(position)

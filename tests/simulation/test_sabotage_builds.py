@@ -42,8 +42,12 @@ def small_world(wrap, monkeypatch):
 def only_shipments(wrap):
     """For a safeguard that only one kind of shipment leans on."""
 
-    def restrict(workflow, legs):
-        wrap(shipments, "generate", lambda *args: [shipments.Story(shipments.ID, workflow, [legs], 0.0)])
+    def restrict(workflow, *routes):
+        wrap(
+            shipments,
+            "generate",
+            lambda *args: [shipments.Story(shipments.ID, workflow, [*routes], 0.0, 1.0)],
+        )
 
     return restrict
 
@@ -77,10 +81,11 @@ def test_a_pin_that_is_ignored(wrap, only_shipments):
     assert is_caught("a_pinned_run_stays", DEPLOYS)
 
 
-def test_a_pin_that_outlasts_its_history(wrap):
+def test_a_pin_that_outlasts_its_history(wrap, only_shipments):
     def still_pinned(of, run):
         return of(structs.replace(run, pinned=bool(run.build and shipments.WORKFLOWS.get(run.workflow))))
 
+    only_shipments("pinned_shipment", legs("none"), legs("none", 1))
     wrap(Standing, "of", still_pinned)
     assert is_caught("a_history_begins_on_the_newest_build", DEPLOYS)
 

@@ -4,7 +4,7 @@ import math
 
 from durabbit.history import events as ev
 from tests.simulation import tills, workflows
-from tests.simulation.rules import ids, messages
+from tests.simulation.rules import builds, ids, messages
 from tests.simulation.rules.common import calls_of, closed_by, plain, repeated, rule
 
 _SIGNALS = {"note", "poke", "release"}
@@ -59,7 +59,9 @@ def _has_cause(evidence, record, call):
             return evidence.stalled
         case "inspect", "Unavailable":
             return bool(record.all(ev.RunPaused))
-        case "inspect", "NotFound":
+        case "track", "NondeterminismError":
+            return not builds.could_answer(evidence, record, call)
+        case "inspect" | "track", "NotFound":
             return _was_unentered(evidence, record, call)
         case "deposit", "UpdateRejected":
             return "cancel" in verbs or _was_unentered(evidence, record, call)
