@@ -40,10 +40,6 @@ class Fleet:
         found = (each for each in self._serving if queue in each.queues)
         return sorted({each.build for each in found if each.at <= until and since <= each.until})
 
-    def lost_a_worker(self, build, until):
-        """One that is gone may still be offered a run, which then stays where it is."""
-        return any(self.build_of.get(worker) == build and at <= until for worker, at in self._deaths.items())
-
     def is_older(self, build, other, since, until):
         """Whether it was behind the other for all this time."""
         moments = [since, *(each.at for each in self._ranked if since < each.at <= until)]

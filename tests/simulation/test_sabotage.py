@@ -85,7 +85,7 @@ def only_stories(wrap):
 def test_a_store_that_ignores_the_fence(wrap):
     def any_fence_will_do(is_latest, tables, lease):
         run_id = lease.task_id.partition(":")[0]
-        return any(row[0] == lease.task_id for row in tables._query("tasks", run_id=run_id))
+        return any(row[0] == lease.task_id for row in tables._query("tasks", run_id=run_id, holder=None))
 
     wrap(Tables, "_is_latest", any_fence_will_do)
     assert is_caught("no_outcome_is_recorded_twice", Weather(freeze=0.1, partition=0.2))

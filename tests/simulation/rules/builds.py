@@ -5,6 +5,7 @@ from collections import Counter
 
 from durabbit.connection.routes import Route
 from durabbit.history import events as ev
+from durabbit.worker.builds.offers import PATIENCE
 from durabbit.worker.builds.watch import PERIOD
 from tests.simulation import shipments
 from tests.simulation.ledger import Balked, Counted
@@ -109,16 +110,18 @@ def a_pinned_run_stays(evidence):
 
 @rule
 def a_history_begins_on_the_newest_build(evidence):
-    """That of a new run, or of one that has continued, pinned or not, if nothing takes capacity away."""
+    """That of a new run, or of one that has continued, pinned or not, if nothing takes capacity away.
+
+    A run that was offered to a worker which is stopping or dead stays where it is, so as to wait only once.
+    """
     fleet = evidence.fleet
     for record in evidence.runs if evidence.only_deploys and evidence.slots_abound else ():
         for step in fleet.steps[record.row.run_id]:
-            if step.events and len(_history_at(record, step.seq)) == 1:
+            is_first = step.events and len(_history_at(record, step.seq)) == 1
+            if is_first and evidence.met_no_fault(step.since - evidence.lease - 2 * PATIENCE, step.at + 1):
                 since = fleet.known_since(step.worker, step.since)
-                for build in fleet.surely_live(_queue_of(record), since, step.at + 1):
-                    if fleet.is_older(step.build, build, since, step.at) and not fleet.lost_a_worker(
-                        build, step.at + 1
-                    ):
+                for build in fleet.surely_live(_queue_of(record), since, step.at):
+                    if fleet.is_older(step.build, build, since, step.at):
                         yield record.row.id, f"{build} was newer, yet there is {step}"
 
 
