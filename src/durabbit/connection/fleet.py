@@ -60,9 +60,10 @@ class Fleet:
         return self._addresses.get(route, {}).get(build, [])
 
     def outlines(self, build: str, route: Route) -> Outlines | None:
-        """Those of a route's activity in this build, if it lives there and has announced them."""
-        addresses = self.addresses(build, str(route.announced))
-        return self.workers[addresses[0]].outlines.get(route.name) if addresses else None
+        """Those of what a route names in this build, if it lives there and has announced them."""
+        addresses = self.addresses(build, str(announced := route.announced))
+        key = task_specs.outline_key(announced.kind, route.name)
+        return self.workers[addresses[0]].outlines.get(key) if addresses else None
 
     def led_by(self, address: str, routes: Iterable[str]) -> frozenset[str]:
         """Of these routes, those on which this worker has served its build longest, and so acts for it."""

@@ -126,7 +126,7 @@ class Choice(Struct, omit_defaults=True):
 
 
 class Outlines(Struct, frozen=True):
-    """Digests of an activity's annotations: of what a call must have, and of its result."""
+    """Digests of a workflow's or an activity's annotations: of what a call must have, and of its result."""
 
     arguments: str
     result: str
@@ -146,7 +146,7 @@ class Registration(Struct):
     build: str = ""
     """Empty for a worker of the first release."""
     outlines: dict[str, Outlines] = {}
-    """By the names of its activities."""
+    """By `outline_key`."""
 
 
 _decode_spec = msgspec.json.Decoder(TaskSpec).decode
@@ -158,6 +158,11 @@ _decode_worker = msgspec.json.Decoder(Registration).decode
 def task_id(run_id: str, number: int | str) -> str:
     """The id of a run's task, which is unique in the store."""
     return f"{run_id}:{number}"
+
+
+def outline_key(kind: str, name: str) -> str:
+    """Where a registration has the outlines of what a route of this kind names."""
+    return f"{kind}/{name}"
 
 
 def write_spec(spec: TaskSpec) -> bytes:

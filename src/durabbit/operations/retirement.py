@@ -11,9 +11,10 @@ from durabbit.connection.routes import Route
 from durabbit.errors import ConfigurationError
 from durabbit.operations import builds
 from durabbit.operations.builds import Survey, quoted
-from durabbit.values import MAX_SECONDS, broker_name
+from durabbit.values import MAX_SECONDS, Status, broker_name
 
 POLL_SECONDS = 1.0
+_ROWS_AT_ONCE = 500
 
 
 @dataclass
@@ -72,8 +73,13 @@ class Retirement:
             return
         for name in sorted({route.name for route in tasks if route.build == build}):
             yield f"{subject} has calls of activity {name!r} that are reserved for it"
-        for name in sorted({route.name for route in tasks if _may_be_stranded(survey, build, route)}):
-            yield f"{subject} has calls of activity {name!r}, whose required arguments have changed since"
+        # No newer build checks a delayed start, or a call that waits for a retry, until that is due.
+        unchecked = {route.announced for route in tasks if not route.build}
+        for route in sorted(each for each in served if _asks_for_other_arguments(survey, build, each)):
+            is_run = route.kind == routes.RUNS
+            if await _has_early_start(survey, build, route) if is_run else route in unchecked:
+                what = f"{route.noun} {route.name!r}"
+                yield f"{subject} has work for {what}, whose required arguments have changed"
         taken_over = _routes_of(survey, order[: order.index(build)])
         queues = {each.queue for each in served} - {each.queue for each in taken_over} - self.dropped_queues
         for queue in sorted(queues):
@@ -85,12 +91,27 @@ class Retirement:
                 yield f"{subject} has work for {route.noun} {route.name!r}, which no newer build knows"
 
 
-def _may_be_stranded(survey: Survey, build: str, route: Route) -> bool:
-    """No newer build checks a task on the plain route until it is due, which may be after a long backoff."""
-    if route.build or not (own := survey.fleet.outlines(build, route)):
+def _asks_for_other_arguments(survey: Survey, build: str, route: Route) -> bool:
+    """Whether there are newer builds on the route, and each requires other arguments than this one."""
+    if not (own := survey.fleet.outlines(build, route)):
         return False
     newer = [survey.fleet.outlines(name, route) or own for name in survey.newer(build, str(route.announced))]
     return bool(newer) and all(each.arguments != own.arguments for each in newer)
+
+
+async def _has_early_start(survey: Survey, build: str, route: Route) -> bool:
+    """Whether a run that was started before the deploy has yet to take its first step."""
+    store, app = survey.connection.store, survey.connection.app
+    deployed = min(survey.known[name].rank for name in survey.newer(build, str(route)))
+    for status in Status.RUNNING, Status.PAUSED:
+        before = None
+        while page := await store.runs(
+            app, status=status, workflow=route.name, labels={}, before=before, limit=_ROWS_AT_ONCE
+        ):
+            if any(run.seq <= 1 and run.created < deployed and run.route == str(route) for run in page):
+                return True
+            before = page[-1].run_id
+    return False
 
 
 async def _has_runs(survey: Survey, route: Route) -> bool:

@@ -7,7 +7,8 @@ import os
 import socket
 
 from durabbit.connection.connection import Connection
-from durabbit.connection.task_specs import Outlines, Registration
+from durabbit.connection.routes import ACTIVITIES, RUNS
+from durabbit.connection.task_specs import Outlines, Registration, outline_key
 from durabbit.definitions.catalog import Catalog
 from durabbit.history import events as ev
 from durabbit.ports.store import Peer, Store
@@ -104,7 +105,8 @@ class Maintenance:
 
 def _outlines_in(catalog: Catalog) -> dict[str, Outlines]:
     found = {}
-    for name, activity in catalog.activities.items():
-        with contextlib.suppress(Exception):  # A class that cannot be read fails its calls, and no worker.
-            found[name] = Outlines(*activity._signature_.outlines(catalog.coding))
+    for kind, definitions in (RUNS, catalog.workflows), (ACTIVITIES, catalog.activities):
+        for name, each in definitions.items():
+            with contextlib.suppress(Exception):  # A class that cannot be read fails only its own calls.
+                found[outline_key(kind, name)] = Outlines(*each._signature_.outlines(catalog.coding))
     return found

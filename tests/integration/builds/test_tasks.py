@@ -315,6 +315,25 @@ async def test_a_build_is_kept_for_a_waiting_call_that_the_newer_one_may_not_dec
     await client.wait_until_unneeded("old", timeout=20)
 
 
+async def test_a_build_is_kept_for_a_delayed_start_that_the_newer_one_may_not_decode(fleet):
+    def shop(order_type):
+        app = fleet.stack.app()
+
+        @app.workflow(delay=HOUR)
+        async def remind(order: order_type) -> None: ...
+
+        return app, remind
+
+    old, remind = shop(Old)
+    client = await fleet.start("old", old)
+    run = await client.start(remind, Old(1))
+    await fleet.start("strict", shop(Strict)[0])
+    with pytest.raises(TimeoutError, match="workflow 'remind', whose required arguments"):
+        await client.wait_until_unneeded("old", timeout=0.5)
+    await run.terminate()
+    await client.wait_until_unneeded("old", timeout=20)
+
+
 async def test_the_callers_own_build_fails_a_call_that_it_cannot_decode(fleet):
     (app, _), (_, pay) = fleet.app("only", Strict), fleet.app("elsewhere", New)
 
