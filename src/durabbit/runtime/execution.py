@@ -163,7 +163,7 @@ class Execution:
             f"the code of workflow {self.started.workflow!r} no longer matches the history of run "
             f"{self.started.id!r}. At event {self.length}, the history has "
             f"{_describe(recorded) if recorded else 'no further command'}, but the code "
-            f"{f'gave {_describe(made)}' if made else 'waits'} at {site}. "
+            f"{f'gave {_describe(made)}' if made else 'waits'}{f' at {site}' if site else ''}. "
         )
         if self.instance.python != PYTHON:
             message += (

@@ -12,7 +12,7 @@ from msgspec import Raw
 
 from durabbit.errors import NondeterminismError
 from durabbit.history import events as ev
-from durabbit.history.payloads import Codec
+from durabbit.history.payloads import Codec, Loss
 from durabbit.history.refusals import Harm
 from durabbit.runtime.instance import Instance
 
@@ -22,8 +22,13 @@ class Wariness(NamedTuple):
 
     rejections: bool
     lost_fields: bool
+    renamed_fields: bool
     newer_code: bool
     unknown_signals: bool
+
+    def minds(self, loss: Loss) -> bool:
+        """Whether another build may keep what this one loses."""
+        return self.lost_fields or (self.renamed_fields and loss.may_be_renamed)
 
 
 class Shortfall(NondeterminismError):
@@ -56,8 +61,7 @@ class Shortfalls:
     def check_history(self, now: datetime) -> Iterator[None]:
         """Check the arguments, and the values that a replay has decoded."""
         self._check_arguments(now, may_reject=self._instance.python is None)
-        values = self._take_decoded()
-        yield from self._check_values(values if self._wariness.lost_fields else (), now, is_lasting=True)
+        yield from self._check_values(self._take_decoded(), now, is_lasting=True)
 
     def check_step(
         self, events: Sequence[ev.Event], rejected: Iterable[ev.UpdateRequested], now: datetime
@@ -98,13 +102,11 @@ class Shortfalls:
 
     def _check_arguments(self, now: datetime, *, may_reject: bool) -> None:
         instance, wariness = self._instance, self._wariness
-        if not (wariness.lost_fields or (may_reject and wariness.rejections)):
-            return
         with instance.between_steps(now):
             loss = instance.program.first_loss(instance.started, instance.coding, self._build)
         if loss and loss.is_refusal and may_reject and wariness.rejections:
             raise Shortfall(loss.text, Harm.REJECTS, is_lasting=True)
-        if loss and wariness.lost_fields:
+        if loss and wariness.minds(loss):
             raise Shortfall(loss.text, Harm.LOSES, is_lasting=True)
 
     def _check_values(
@@ -116,7 +118,7 @@ class Shortfalls:
                 loss = codec.first_loss(raw, instance.coding)
             if loss and loss.is_refusal and wariness.rejections and not is_lasting:
                 raise _in_step(loss.text, Harm.REJECTS)
-            if loss and not loss.is_refusal and wariness.lost_fields:
+            if loss and not loss.is_refusal and wariness.minds(loss):
                 raise Shortfall(loss.text, Harm.LOSES, is_lasting=is_lasting)
             yield
 

@@ -285,6 +285,27 @@ async def test_a_rollback_loses_no_field_while_the_build_that_has_it_lives(rabbi
 
 
 @dataclass
+class Card:
+    sku: str
+    message: str = ""
+
+
+@pytest.mark.parametrize(("item", "stays"), [(Card, True), (Plain, False)])
+async def test_a_renamed_field_keeps_a_run_behind_and_a_removed_one_does_not(rabbitmq, item, stays):
+    (old, *_), (new, *_) = basket(rabbitmq, Gift), basket(rabbitmq, item)
+    async with deployed(old, "v1") as first, rabbitmq.app().connect() as client:
+        await reaches(before := await first.start("order", Gift("tea", "for you")), "run_entered")
+        async with deployed(new, "v2", first):
+            after = await first.start("order", Gift("tea", "for you"))
+            unknown_to_both = await client.start("order", {"sku": "cup", "tracking": 1})
+            for run in (before, after, unknown_to_both):
+                await run.signal("add", {"sku": "end"})
+            expected = [["for you"], "v1"] if stays else [[None], "v2"]
+            assert [await before.result(), await after.result()] == [expected] * 2
+            assert await unknown_to_both.result() == [[None], "v2"]
+
+
+@dataclass
 class Strict:
     sku: str
     note: str

@@ -3,6 +3,7 @@
 import contextlib
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from durabbit.history.payloads.notes import SCALARS, Form, Note, attached, packed
@@ -20,17 +21,22 @@ class Loss(NamedTuple):
     """It names parameters and fields, and quotes no value."""
     is_refusal: bool
     """Whether the call does not decode at all. Otherwise it would lose a field without a word."""
+    may_be_renamed: bool = False
+    """Whether the class that lacks that field has another which the payload lacks."""
 
 
-def dropped_field(shape: Shape, form: Form, value: object) -> str | None:
-    """The path of the first part of a form that is missing from the value which was decoded from it."""
-    return next(_Walk(shape).dropped(form, value, "$"), None)
+def dropped_field(shape: Shape, form: Form, value: object) -> tuple[str, bool] | None:
+    """The path of a part of a form that its decoded value lacks, and whether that may have been renamed."""
+    walk = _Walk(shape)
+    paths = [*walk.dropped(form, value, "$")]
+    return max(((path, path in walk.renamed) for path in paths), key=itemgetter(1), default=None)
 
 
 class _Walk:
     """Goes through a form and its value together. The value's classes say which member of a union it is."""
 
     def __init__(self, shape: Shape) -> None:
+        self.renamed: set[str] = set()
         self._shapes = shape.shapes
         self._typed_dicts = [each.keys for each in shape.reach() if isinstance(each, TypedEntries)]
 
@@ -58,7 +64,10 @@ class _Walk:
         except Problem:  # Its own code has made it from something else.
             return
         state = shape.state_of(value)
-        yield from (f"{path}.{key}" for key in shape.unread(plain, marks, value))
+        unread = [f"{path}.{key}" for key in shape.unread(plain, marks, value)]
+        if unread and any(field.key not in forms for field in shape.fields):
+            self.renamed.update(unread)
+        yield from unread
         for field in shape.fields:
             if field.key in forms:
                 yield from self.dropped(forms[field.key], state.get(field.name), f"{path}.{field.key}")
@@ -77,6 +86,8 @@ class _Walk:
             declared = value.keys() - set(marks.get("extra", ()))
             is_typed = any(keys >= declared for keys in self._typed_dicts)
             missing = next(key for key in plain if key not in value)
+            if any(keys > declared for keys in self._typed_dicts):
+                self.renamed.add(f"{path}.{missing}")
             yield f"{path}.{missing}" if is_typed else f"{path}[...]"
         elif value.keys() >= plain.keys():
             for key, item in plain.items():

@@ -46,6 +46,11 @@ class Standing(Struct, frozen=True):
         }
         return Standing(step.build, step.pinned, True, kept)
 
+    def is_checked_by(self, build: str) -> bool:
+        """Whether this build's replay must be wary. Its own history need not be, except to find a tie."""
+        is_own = self.is_entered and self.build == build
+        return not is_own or any(each.harm is Harm.LOSES for each in self.refusals.values())
+
     def harm_of(self, build: str) -> Harm:
         """What this build is known to do to the run."""
         return self.refusals[build].harm if build in self.refusals else Harm.NONE
@@ -82,13 +87,18 @@ def is_stalled(run: Standing, live: Sequence[StoredBuild]) -> bool:
 
 
 def wariness(run: Standing, live: Sequence[StoredBuild], own: StoredBuild) -> Wariness | None:
-    """What this build must leave to another. A field that only older code has was removed on purpose."""
+    """What this build must leave to another.
+
+    A field that only older code has was removed on purpose, unless another has taken its place. Builds that
+    all lose one tie, as over a key that none of them knows, and then the newest takes the run.
+    """
     rivals, harm = [each for each in eligible(run, live) if each.name != own.name], run.harm_of(own.name)
     later = [each for each in rivals if each.first_seen > own.first_seen and not run.harm_of(each.name)]
     is_outdone = any(newness(each) > newness(own) for each in later)
     found = Wariness(
         rejections=harm < Harm.REJECTS and any(run.harm_of(each.name) < Harm.REJECTS for each in rivals),
         lost_fields=harm < Harm.LOSES and bool(later),
+        renamed_fields=harm < Harm.LOSES and any(run.harm_of(each.name) <= Harm.LOSES for each in rivals),
         newer_code=harm < Harm.LOSES and is_outdone,
         unknown_signals=harm < Harm.DOUBTS and is_outdone,
     )

@@ -141,7 +141,7 @@ class Stepper:
         return await self.loader.load(run.run_id, run.seq, seated="load" in run.seats)
 
     async def replay(self, run: CachedRun, loaded: Loaded) -> Execution:
-        """Bring the run's code to the end of its stored history. Only another build's is checked warily."""
+        """Bring the run's code to the end of its stored history."""
         stored, now = loaded.run, ev.moment(loaded.now)
         if stored.base >= run.seq:
             self.unload(run)
@@ -151,8 +151,8 @@ class Stepper:
             execution = run.execution = self.new_execution(started)
         if execution.instance.journal.format < ev.FORMAT and not loaded.whole:
             execution.expect_upgrade(await pages.upgrade_notes(), now)
-        is_own = stored.build == execution.build and stored.seq > stored.base + 1
-        execution.beware(None if is_own else self.placement.wariness(run.standing, stored.route))
+        is_checked = run.standing.is_checked_by(execution.build)
+        execution.beware(self.placement.wariness(run.standing, stored.route) if is_checked else None)
         while not pages.is_finished:
             if run.claimed_at and not loaded.whole:
                 await self._keep_holding(run)
