@@ -373,6 +373,17 @@ async def test_machines_and_batches_lose_no_field_to_an_old_build_that_has_capac
             assert (await resting.snapshot()).state == "archived"
 
 
+async def test_a_process_moves_back_after_a_rollback(rabbitmq):
+    app, machine, notes = reviews(rabbitmq, Plain, target="done")
+    async with deployed(app, "v1") as first, deployed(app, "v2", first) as second:
+        process = await second.start(machine, Plain("cup"))
+        await reaches(process, "activity_completed")
+        await second.rollback("v1")
+        await second.wait_until_unneeded("v2", timeout=30)
+        await process.command("finish")
+        assert ((await process.describe()).build, notes) == ("v1", [None])
+
+
 async def test_an_old_worker_that_restarts_does_not_publish_its_options(embedded):
     old, new = version(embedded, labels={"by": "v1"}), version(embedded, labels={"by": "v2"})
 

@@ -262,7 +262,7 @@ class Codec(Generic[T]):
         except Exception as error:  # The classes' own checks run here, and may quote the value.
             detail = f" ({field[0]})" if (field := _ABOUT_A_FIELD.search(str(error))) else ""
             return Loss(f"{self.what} does not fit its annotation{detail}", is_refusal=True)
-        if only_refusals or self._scalar or self._untyped:
+        if only_refusals or self._scalar or self._untyped or self._annotation is Stored:
             return None
         found = dropped_field(self._plan_for(coding).shape, envelope.form_in(bytes(raw)), value)
         return found and Loss(
