@@ -33,10 +33,10 @@ async def reaches(run, kind, count=1):
     await eventually(has_events)
 
 
-async def becomes(run, status):
+async def becomes(run, status, timeout=PATIENCE):
     """The run's description, once it has this status."""
 
     async def has_status():
         return info if (info := await run.describe()).status == status else None
 
-    return await eventually(has_status)
+    return await eventually(has_status, timeout)

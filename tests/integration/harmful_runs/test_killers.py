@@ -7,6 +7,9 @@ import durabbit
 from tests.integration.harmful_runs import killers
 from tests.support.waiting import becomes, eventually, reaches
 
+FIVE_STARTS = 100
+"""The most seconds that a busy machine needs to start that many daemons, one after the other."""
+
 
 class Supervisor:
     """Keeps one daemon running, as an orchestrator does, and counts those that have died."""
@@ -60,7 +63,7 @@ async def test_a_run_that_kills_workers_is_named_and_stalled_and_its_neighbours_
     killer = await client.start(killers.at_once.options(id="killer"))
     after = [await client.start(killers.innocent.with_signal(killers.go)) for _ in range(5)]
     async with supervisor.running():
-        info = await becomes(killer, "stalled")
+        info = await becomes(killer, "stalled", FIVE_STARTS)
         assert [await run.result() for run in (*before, *after)] == [1] * 10
         await eventually(lambda: "run 'killer' is stalled: the run's code kills" in supervisor.log())
     assert supervisor.deaths == 3 and supervisor.log().count("is stalled:") == 1
@@ -81,7 +84,7 @@ async def test_a_killer_in_a_later_step_is_tried_once_when_resumed_and_goes_on_i
 ):
     killer = await client.start(killers.later)
     async with supervisor.running():
-        await becomes(killer, "stalled")
+        await becomes(killer, "stalled", FIVE_STARTS)
         deaths = supervisor.deaths
         assert deaths == 4  # The first was in a step from memory, which holds no run.
         await killer.resume()

@@ -377,6 +377,7 @@ async def test_a_task_outlives_the_lease_of_a_killed_worker(rabbitmq, celery_env
             return any(task.heartbeat for task in await client._connection_.store.tasks(run._run_id_))
 
         await eventually(is_stored_as_sent)
+        await ledger.shows("started")  # That is stored before the request goes out.
         await daemon.kill()
         async with app.worker() as successor:
             await eventually(lambda: worker_of(successor).activities.remote.waiting)

@@ -46,7 +46,7 @@ async def test_the_size_of_the_cache_changes_nothing_but_the_number_of_replays(a
         results = await asyncio.gather(*(client.run(job) for _ in range(5)))
     assert sorted(ran) == sorted(text for result in results for text in result)
     assert len(set(ran)) == 15
-    assert cache or len(entries) >= 20
+    assert cache or len(entries) > 5  # How many depends on whether news comes during a commit.
     assert caplog.text.count("echoed") == 5
 
 

@@ -95,7 +95,12 @@ async def stored_by(app, use, workflow):
 
 def test_the_tables_have_every_option():
     assert set(WORKFLOW_OPTIONS) == WorkflowOptions.__optional_keys__ | {"with_signal"}
-    assert {*ACTIVITY_OPTIONS, "raises"} == ActivityOptions.__optional_keys__
+    assert {*ACTIVITY_OPTIONS, "raises", "process"} == ActivityOptions.__optional_keys__
+
+
+def test_only_the_decorator_takes_process(app):
+    with pytest.raises(durabbit.ConfigurationError, match="process"):
+        app.activity(job).options(process=True)
 
 
 @pytest.mark.parametrize("use", USES)
