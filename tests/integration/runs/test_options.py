@@ -23,6 +23,7 @@ WORKFLOW_OPTIONS = {
     "retry": (TWICE, ()),
     "delay": (5, ()),
     "on_error": ("stall", ()),
+    "pinned": (True, ()),
     "labels": ({"stage": "new"}, ()),
     "cron": ("@daily", ("continuation", "schedule")),
     "id": ("mine", ("continuation", "schedule")),
