@@ -57,12 +57,11 @@ class Site:
         )
 
     async def is_needed_by(self, build, **reasons):
-        """Wait until just these runs need the build, and check that a deploy script would go on waiting."""
+        """Wait until just these held orders need the build, and check that a script would wait on."""
 
         async def is_so():
-            return {
-                each["id"]: each["reason"] for each in (await self.builds("runs", build, "--json")).json()
-            } == reasons
+            runs = (await self.builds("runs", build, "--json")).json()
+            return {run["id"]: run["reason"] for run in runs if not run["id"].startswith("order-")} == reasons
 
         await eventually(is_so)
         assert "is needed by" in (await self.builds("wait", build, "--timeout", 0)).error()
@@ -213,7 +212,9 @@ async def test_an_upgrade_from_a_running_fleet_of_the_first_release(site, releas
         await site.is_needed_by(BEFORE_BUILDS, large="differs")
         assert await site.ship("large") == (1, 1)
         await site.ship("small")  # An old worker cannot hand a run over, so whichever hears of it takes it.
-        await site.retire(BEFORE_BUILDS, *old)
+
+    await site.retire(BEFORE_BUILDS, *old)  # In a lull, since these take new runs for as long as they run.
+    async with site.under_load():
         assert await site.ship("asleep") == (1, 3)
         await site.takes_new_orders(3)
 
