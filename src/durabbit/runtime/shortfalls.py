@@ -25,6 +25,8 @@ class Wariness(NamedTuple):
     renamed_fields: bool
     newer_code: bool
     unknown_signals: bool
+    awaited_build: str | None
+    """The run's own, if that is later and newer but has no worker. A lost field then stalls the run."""
 
     def minds(self, loss: Loss) -> bool:
         """Whether another build may keep what this one loses."""
@@ -95,6 +97,14 @@ class Shortfalls:
         if unknown:
             raise _in_step(f"the code has yet to wait for signal {unknown!r}", Harm.DOUBTS)
 
+    def _lost(self, loss: Loss, *, is_lasting: bool) -> NondeterminismError:
+        if (awaited := self._wariness.awaited_build) is None:
+            return Shortfall(loss.text, Harm.LOSES, is_lasting=is_lasting)
+        return NondeterminismError(
+            f"the run's build {awaited!r} has no worker, and under the older build {self._build!r} "
+            f"{loss.text}. Start one, or accept that with `durabbit builds rollback {self._build}`."
+        )
+
     def _take_decoded(self) -> list[tuple[Codec[Any], Raw]]:
         journal = self._instance.journal
         values, journal.decoded = journal.decoded or [], None
@@ -107,7 +117,7 @@ class Shortfalls:
         if loss and loss.is_refusal and may_reject and wariness.rejections:
             raise Shortfall(loss.text, Harm.REJECTS, is_lasting=True)
         if loss and wariness.minds(loss):
-            raise Shortfall(loss.text, Harm.LOSES, is_lasting=True)
+            raise self._lost(loss, is_lasting=True)
 
     def _check_values(
         self, values: Iterable[tuple[Codec[Any], Raw]], now: datetime, *, is_lasting: bool
@@ -119,7 +129,7 @@ class Shortfalls:
             if loss and loss.is_refusal and wariness.rejections and not is_lasting:
                 raise _in_step(loss.text, Harm.REJECTS)
             if loss and not loss.is_refusal and wariness.minds(loss):
-                raise Shortfall(loss.text, Harm.LOSES, is_lasting=is_lasting)
+                raise self._lost(loss, is_lasting=is_lasting)
             yield
 
 

@@ -284,6 +284,18 @@ async def test_a_rollback_loses_no_field_while_the_build_that_has_it_lives(rabbi
         assert await run.result() == [["", "for you"], "v2"]
 
 
+async def test_a_run_whose_build_has_gone_loses_no_field_until_a_rollback(rabbitmq):
+    (old, *_), (new, *_) = basket(rabbitmq, Plain), basket(rabbitmq, Gift)
+    async with deployed(old, "v1") as first:
+        async with deployed(new, "v2", first) as second:
+            await reaches(await second.start("order", Gift("tea", "for you")), "run_entered")
+            [info] = [each async for each in second.list()]
+        await (run := first.get(info.id)).signal("add", {"sku": "end"})
+        assert "would lose `$.note`" in (await becomes(run, "stalled")).error
+        await first.rollback("v1")
+        assert await run.result() == [[None], "v1"]
+
+
 @dataclass
 class Card:
     sku: str

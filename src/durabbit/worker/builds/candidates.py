@@ -29,6 +29,8 @@ class Standing(Struct, frozen=True):
     pinned: bool = False
     is_entered: bool = False
     refusals: Mapping[str, Refusal] = {}
+    dead_build: StoredBuild | None = None
+    """Its own, if the run is open and that has no worker for it."""
 
     @classmethod
     def of(cls, run: StoredRun) -> Self:
@@ -95,11 +97,14 @@ def wariness(run: Standing, live: Sequence[StoredBuild], own: StoredBuild) -> Wa
     rivals, harm = [each for each in eligible(run, live) if each.name != own.name], run.harm_of(own.name)
     later = [each for each in rivals if each.first_seen > own.first_seen and not run.harm_of(each.name)]
     is_outdone = any(newness(each) > newness(own) for each in later)
+    dead = run.dead_build
+    is_awaited = dead is not None and dead.first_seen > own.first_seen and newness(dead) > newness(own)
     found = Wariness(
         rejections=harm < Harm.REJECTS and any(run.harm_of(each.name) < Harm.REJECTS for each in rivals),
-        lost_fields=harm < Harm.LOSES and bool(later),
+        lost_fields=is_awaited or (harm < Harm.LOSES and bool(later)),
         renamed_fields=harm < Harm.LOSES and any(run.harm_of(each.name) <= Harm.LOSES for each in rivals),
         newer_code=harm < Harm.LOSES and is_outdone,
         unknown_signals=harm < Harm.DOUBTS and is_outdone,
+        awaited_build=run.build if is_awaited else None,
     )
     return found if any(found) else None

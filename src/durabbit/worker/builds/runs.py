@@ -42,6 +42,9 @@ class RunPlacement:
         self._routes = frozenset(settings.run_routes)
         self._watch = watch
         self._offers = offers
+        self._find_build: Batcher[str, StoredBuild | None] = Batcher(
+            connection.background, self._find_builds, key=lambda _: object()
+        )
         self.store_verdict: Batcher[Verdict, bool] = Batcher(
             connection.background,
             connection.store.judge,
@@ -65,15 +68,23 @@ class RunPlacement:
 
     async def standing_of(self, run: StoredRun) -> Standing:
         """The run's standing, with a view of the fleet that is fresh enough to act on it."""
-        if run.build not in (None, self.build) and not self._watch.fleet.addresses(
-            run.build or "", run.route
-        ):
-            await self._watch.refresh()  # Its build may be new, and not dead.
-        return first_release.with_their_stall(Standing.of(run), run)
+        standing = first_release.with_their_stall(Standing.of(run), run)
+        if run.build is None or run.build == self.build or self._watch.fleet.addresses(run.build, run.route):
+            return standing
+        await self._watch.refresh()  # Its build may be new, and not dead.
+        if run.outcome is not None or self._watch.fleet.addresses(run.build, run.route):
+            return standing
+        return structs.replace(standing, dead_build=await self._find_build(run.build))
+
+    async def _find_builds(self, names: list[str]) -> list[StoredBuild | None]:
+        found = await self._connection.store.builds(self._connection.app, sorted({*names}))
+        return [next((each for each in found if each.name == name), None) for name in names]
 
     def wariness(self, run: Standing, route: str) -> Wariness | None:
         """What this build must leave to another."""
-        return None if self.is_alone else candidates.wariness(run, self.live_on(route), self._watch.own)
+        if self.is_alone and run.dead_build is None:
+            return None
+        return candidates.wariness(run, self.live_on(route), self._watch.own)
 
     # Steps
 
