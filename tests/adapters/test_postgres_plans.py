@@ -187,6 +187,7 @@ async def make_every_call(store, prefix, count):
     await store.publish(APP, dict.fromkeys(ids, b""))
     await store.published(APP, first)
     await store.add_build(APP, "a")
+    await store.retire_build(APP, "a")
     await store.promote_build(APP, "a")
     await store.builds(APP, ["a"])
     await store.judge([Verdict(id, 1, "a") for id in ids])

@@ -349,6 +349,9 @@ class PostgresStore:
     async def promote_build(self, app: str, name: str) -> StoredBuild | None:
         return next((StoredBuild(*row) for row in await self._fetch("promote_build", app, name)), None)
 
+    async def retire_build(self, app: str, name: str) -> None:
+        await self._fetch("retire_build", app, name)
+
     async def builds(self, app: str, names: Sequence[str]) -> list[StoredBuild]:
         return [StoredBuild(*row) for row in await self._fetch("builds", app, names)]
 

@@ -476,15 +476,19 @@ class Tables(ABC):
 
     @writes
     def add_build(self, app: str, name: str) -> StoredBuild:
-        return StoredBuild(*self._query("add_build", app=app, name=name)[0])
+        return _build_of(self._query("add_build", app=app, name=name)[0])
 
     @writes
     def promote_build(self, app: str, name: str) -> StoredBuild | None:
-        return next((StoredBuild(*row) for row in self._query("promote_build", app=app, name=name)), None)
+        return next((_build_of(row) for row in self._query("promote_build", app=app, name=name)), None)
+
+    @writes
+    def retire_build(self, app: str, name: str) -> None:
+        self._query("retire_build", app=app, name=name)
 
     @reads
     def builds(self, app: str, names: Sequence[str]) -> list[StoredBuild]:
-        return [StoredBuild(*row) for row in self._query("builds", app=app, names=json.dumps(names))]
+        return [_build_of(row) for row in self._query("builds", app=app, names=json.dumps(names))]
 
     @writes
     def judge(self, verdicts: Sequence[Verdict]) -> list[bool]:
@@ -545,6 +549,11 @@ class Tables(ABC):
     def published(self, app: str, workflow: str) -> Published:
         [(declaration,)] = self._query("declaration", app=app, name=workflow) or [(None,)]
         return Published(declaration, [Peer(*row) for row in self._query("workers", app=app)])
+
+
+def _build_of(row: Sequence[Any]) -> StoredBuild:
+    name, first_seen, rank, retiring = row
+    return StoredBuild(name, first_seen, rank, bool(retiring))
 
 
 def _task_of(row: Sequence[Any]) -> Task:

@@ -1,5 +1,6 @@
-"""Says what keeps old builds from being stopped."""
+"""Says what keeps old builds from being stopped, and once nothing does, has them take no more runs."""
 
+import asyncio
 from collections import Counter
 from collections.abc import AsyncIterator, Iterable
 from dataclasses import dataclass
@@ -15,6 +16,8 @@ from durabbit.values import MAX_SECONDS, Status, broker_name
 
 POLL_SECONDS = 1.0
 _ROWS_AT_ONCE = 500
+_NEWS_SECONDS = 1.5
+"""Within which a worker has read its fleet again, even if the announcement is lost."""
 
 
 @dataclass
@@ -63,7 +66,16 @@ class Retirement:
         tasks = Counter[Route]()
         for each in await connection.store.count_tasks(connection.app):
             tasks[Route.parse(each.route)] += each.waiting + each.held
-        return [each for name in old async for each in self._obstacles_of(name, survey, tasks)]
+        if left := [each for name in old async for each in self._obstacles_of(name, survey, tasks)]:
+            return left
+        # Until it knows, a build may begin a run that no newer one can replay. So there is a second look.
+        if unaware := [name for name in old if name and name in live and not live[name].retiring]:
+            for name in unaware:
+                await connection.store.retire_build(connection.app, name)
+            survey.fleet.announce_change(connection.notifier)
+            await asyncio.sleep(_NEWS_SECONDS)
+            return await self.obstacles(connection)
+        return []
 
     async def _obstacles_of(self, build: str, survey: Survey, tasks: Counter[Route]) -> AsyncIterator[str]:
         subject, order = f"build {quoted(build)}", [*survey.known]

@@ -385,6 +385,7 @@ class StoredBuild(Struct):
     first_seen: float
     rank: float
     """When it became the newest: when it was first seen, or last promoted."""
+    retiring: bool = False
 
 
 class Verdict(Struct):
@@ -653,6 +654,9 @@ class Store(Protocol):
 
     async def promote_build(self, app: str, name: str) -> StoredBuild | None:
         """Make a build the newest. None if it is unknown."""
+
+    async def retire_build(self, app: str, name: str) -> None:
+        """Mark a build as `retiring`, until it is promoted."""
 
     async def builds(self, app: str, names: Sequence[str]) -> list[StoredBuild]:
         """Those of these builds that are known, newest first."""

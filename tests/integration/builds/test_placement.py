@@ -176,7 +176,8 @@ async def test_a_closed_run_is_queried_and_checked_for_a_reset_by_a_build_that_r
             assert await asyncio.wait_for((await second.get("closed").reset()).result(), 30) == ["v1", "v1"]
 
 
-async def test_older_builds_take_what_the_newest_has_no_capacity_for(rabbitmq):
+@pytest.mark.parametrize("is_retiring", [False, True])
+async def test_older_builds_take_what_the_newest_has_no_capacity_for(rabbitmq, is_retiring):
     app, release = rabbitmq.app(), asyncio.Event()
 
     @app.activity
@@ -190,12 +191,14 @@ async def test_older_builds_take_what_the_newest_has_no_capacity_for(rabbitmq):
         return build
 
     async with deployed(app, "v1") as first, deployed(app, "v2", first, concurrency=2):
+        if is_retiring:
+            await first.wait_until_unneeded("v1")
         runs = await asyncio.gather(*(first.start(job) for _ in range(20)))
         for run in runs:
             await reaches(run, "activity_scheduled")
         release.set()
         begun = Counter([await run.result() for run in runs])
-    assert begun["v1"] > begun["v2"] > 0
+    assert begun == {"v2": 20} if is_retiring else begun["v1"] > begun["v2"] > 0
 
 
 @dataclass

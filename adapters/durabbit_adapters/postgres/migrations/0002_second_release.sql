@@ -51,6 +51,7 @@ CREATE TABLE durabbit.builds (
     name text COLLATE "C",
     first_seen float8 NOT NULL,
     rank float8 NOT NULL,
+    retiring bool NOT NULL DEFAULT false,
     PRIMARY KEY (app, name)
 );
 

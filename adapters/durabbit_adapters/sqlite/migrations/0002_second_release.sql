@@ -49,6 +49,7 @@ CREATE TABLE durabbit_builds (
     name TEXT NOT NULL,
     first_seen REAL NOT NULL,
     rank REAL NOT NULL,
+    retiring INTEGER NOT NULL DEFAULT 0,
     PRIMARY KEY (app, name)
 );
 

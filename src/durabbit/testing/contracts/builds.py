@@ -32,8 +32,10 @@ class BuildCases:
         await store.add_build("other", "c")
         assert first == again and await is_now(store, first.rank)
         assert [each.name for each in await store.builds(APP, ["b", "a", "c"])] == ["a", "b"]
+        await store.retire_build(APP, "b")
+        assert (await store.add_build(APP, "b")).retiring
         promoted = await store.promote_build(APP, "b")
-        assert promoted and promoted.first_seen == first.first_seen
+        assert promoted and promoted.first_seen == first.first_seen and not promoted.retiring
         assert (await store.builds(APP, ["a", "b"]))[0] == promoted
         assert await store.promote_build(APP, "c") is None
 

@@ -5,7 +5,8 @@ Of the builds that live on the run's route:
 1. A pinned run has only its own build, which is the one that took its latest step.
 2. While a run's own build lives, it has no older one, unless its own has refused to enter the history.
 3. Of those that are left, the *candidates* are the ones that would do it the least harm, by their refusals.
-4. If all would stall it, one retries it: its own build, or else the newest.
+4. A build that is retiring is no candidate beside a newer one, so that no run comes to need it again.
+5. If all would stall it, one retries it: its own build, or else the newest.
 
 The newest candidate that has free capacity takes the step. If none has, any candidate may.
 """
@@ -71,11 +72,13 @@ def eligible(run: Standing, live: Sequence[StoredBuild]) -> list[StoredBuild]:
 
 def candidates(run: Standing, live: Sequence[StoredBuild]) -> list[str]:
     """The builds that may take the run's next step. There is none for a run that is pinned to a dead one."""
-    names = [build.name for build in eligible(run, live)]
+    builds = eligible(run, live)
+    names = [build.name for build in builds]
     least = min(map(run.harm_of, names), default=Harm.NONE)
     if least is Harm.STALLS:
         return [last_resort(run, names)]
-    return [name for name in names if run.harm_of(name) is least]
+    best = [build for build in builds if run.harm_of(build.name) is least]
+    return [build.name for build in best if build is best[0] or not build.retiring]
 
 
 def last_resort(run: Standing, names: Sequence[str]) -> str:

@@ -5,6 +5,7 @@ import asyncio
 from durabbit.connection.batcher import Batcher
 from durabbit.connection.connection import Connection
 from durabbit.connection.fleet import Fleet
+from durabbit.ports.background import wait_or_timeout
 from durabbit.ports.store import StoredBuild
 from durabbit.telemetry.logs import log
 
@@ -51,7 +52,8 @@ class FleetWatch:
     async def run(self) -> None:
         """Read the fleet now and then, for ever."""
         while True:
-            await asyncio.sleep(MIXED_PERIOD if self.fleet.is_mixed else PERIOD)
+            # A change ends the wait, so that the long period does not outlast the coming of a second build.
+            await wait_or_timeout(self._changed, MIXED_PERIOD if self.fleet.is_mixed else PERIOD)
             await self.refresh()
 
     async def _read_once(self, callers: list[None]) -> list[None]:
