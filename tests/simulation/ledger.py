@@ -98,6 +98,13 @@ class Stepped(Entry):
     stall: str | None
 
 
+class Tried(Entry):
+    """The store has been told that a worker begins a trial of a suspect run."""
+
+    run_id: str
+    worker: str
+
+
 class Balked(Entry):
     """The process has failed to replay a run that had `seq` events."""
 

@@ -237,9 +237,12 @@ class _PartWorkflow(Workflow[[_Part], Stored]):
         catalog = extension.catalog()
         if fn := (catalog.workflows if part.fn.is_workflow else catalog.activities).get(part.fn.name):
             for item in part.items:
-                if (loss := fn._signature_.first_loss([item, *part.args], {}, coding)) and loss.is_refusal:
-                    return loss
-        return Loss("its items come from another build", is_refusal=False)
+                found = fn._signature_.first_loss([item, *part.args], {}, coding)
+                if found and found.is_refusal:
+                    return found
+                loss = loss or found
+        text = "its items come from another build"
+        return loss or Loss(text, is_refusal=False, is_guess=fn is not None)
 
     def _program_(self, coding: Coding) -> Program:
         limit = 2 * max(coding.max_payload, chunks.MAX_RESULT_BYTES)

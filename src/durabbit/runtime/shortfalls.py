@@ -29,7 +29,9 @@ class Wariness(NamedTuple):
     """The run's own, if that is later and newer but has no worker. A lost field then stalls the run."""
 
     def minds(self, loss: Loss) -> bool:
-        """Whether another build may keep what this one loses."""
+        """Whether another build may keep what this one loses. A guess is no reason to wait for a dead one."""
+        if loss.is_guess and self.awaited_build:
+            return False
         return self.lost_fields or (self.renamed_fields and loss.may_be_renamed)
 
 

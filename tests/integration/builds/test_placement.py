@@ -299,6 +299,30 @@ async def test_a_run_whose_build_has_gone_loses_no_field_until_a_rollback(rabbit
         assert await run.result() == [[None], "v1"]
 
 
+async def test_the_part_of_a_batch_that_loses_nothing_does_not_wait_for_a_build_that_has_gone(
+    rabbitmq, caplog
+):
+    app, begun, release = rabbitmq.app(), asyncio.Event(), asyncio.Event()
+
+    @app.activity
+    async def pack(item: Gift) -> str:
+        begun.set()
+        await release.wait()
+        return item.note
+
+    @app.workflow
+    async def job() -> list[str]:
+        return await durabbit.batch(pack, [Gift("tea", "for you")], per_child=1)
+
+    async with deployed(app, "v1") as first:
+        async with deployed(app, "v2", first, grace=0):
+            run = await first.start(job)
+            await begun.wait()
+        release.set()
+        assert await asyncio.wait_for(run.result(), 30) == ["for you"]
+    assert not stalls(caplog)
+
+
 @dataclass
 class Card:
     sku: str

@@ -1,7 +1,7 @@
 """Writes to the ledger which builds the store knows to live, their order, and which took each step."""
 
 from tests.simulation import programs
-from tests.simulation.ledger import Ranked, Serving, Stepped
+from tests.simulation.ledger import Ranked, Serving, Stepped, Tried
 
 
 class Builds:
@@ -27,6 +27,8 @@ class Builds:
         elif (name == "add_build" and args[1] not in self.known) or (name == "promote_build" and result):
             self.known.add(args[1])
             self._ledger.write(Ranked(args[1]))
+        elif name == "keep_reply" and args[1] == "trials" and args[2]:
+            self._ledger.write(Tried(args[0], host.name))
         elif name == "commit":
             for step in (step for step, won in zip(args[0], result, strict=True) if won):
                 # One that names a worker hands on a run that was stalled before.

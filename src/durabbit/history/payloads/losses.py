@@ -23,6 +23,8 @@ class Loss(NamedTuple):
     """Whether the call does not decode at all. Otherwise it would lose a field without a word."""
     may_be_renamed: bool = False
     """Whether the class that lacks that field has another which the payload lacks."""
+    is_guess: bool = False
+    """Whether nothing was found, and another build is only the safer choice."""
 
 
 def dropped_field(shape: Shape, form: Form, value: object) -> tuple[str, bool] | None:
