@@ -48,9 +48,10 @@ lint: .venv-test/.installed
 	.venv-test/bin/lint-imports
 
 # The tests start hundreds of processes, each of which would compile the source if it may not keep bytecode.
-test: lint test-other-pythons
+test: .venv-test/.installed
+	@$(MAKE) --no-print-directory -j 2 lint test-other-pythons
 	.venv-test/bin/python -m compileall -q src adapters
-	$(call activate,.venv-test) $(WITH_SERVERS) pytest -n 3 $(PYTEST_ARGS)
+	$(call activate,.venv-test) $(WITH_SERVERS) pytest -n 4 $(PYTEST_ARGS)
 
 # The runtime leans on asyncio's internals, which change between Python versions.
 test-other-pythons: .venv-test/.installed

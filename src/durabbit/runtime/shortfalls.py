@@ -90,7 +90,8 @@ class Shortfalls:
                     values.append((codec, signal.payload))
                 elif self._wariness.unknown_signals:
                     unknown = signal.name
-            for update in rejected:
+            # No build has a handler before the function is entered.
+            for update in rejected if self._instance.python is not None else ():
                 if handler := mail.updates.get(update.name):  # Its validator's word stands.
                     values.append((handler.value, update.payload))
                 elif self._wariness.rejections and not mail.queues(update.name):

@@ -323,6 +323,15 @@ async def test_the_part_of_a_batch_that_loses_nothing_does_not_wait_for_a_build_
     assert not stalls(caplog)
 
 
+async def test_an_update_that_comes_before_a_delayed_start_is_no_reason_to_go_back(rabbitmq):
+    app = version(rabbitmq, "work")
+    async with deployed(app, "v1") as first, deployed(app, "v2", first):
+        run = await first.start(app._catalog_.workflows["order"].options(delay=3600))
+        with pytest.raises(durabbit.Error):
+            await run.update("early")
+        assert (await first._connection_.find(run.id)).refusals is None
+
+
 @dataclass
 class Card:
     sku: str

@@ -45,12 +45,12 @@ def _can_take(evidence, record, seq, build):
 
 
 def could_answer(evidence, record, query):
-    """Whether a build that every worker knew of could replay each history that the query may have met."""
+    """Whether a build that every worker knew of could take each history that the query may have met."""
     since = query.since - (evidence.delivery if evidence.only_deploys else PERIOD + evidence.lease)
     steps = [each for each in evidence.fleet.steps[record.row.run_id] if each.at <= query.at]
     seqs = [1, *(each.seq + each.events for each in steps)][sum(each.at < query.since for each in steps) :]
     return any(
-        all(shipments.can_replay(build, _history_at(record, seq)) for seq in seqs)
+        all(_can_take(evidence, record, seq, build) for seq in seqs)
         for build in evidence.fleet.surely_live(_queue_of(record), since, query.at)
     )
 
