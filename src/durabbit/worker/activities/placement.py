@@ -48,7 +48,7 @@ class Placement:
     ) -> None:
         self._catalog = catalog
         self._connection = connection
-        self._watch = watch
+        self.watch = watch
         self._build = settings.build
         self._routes = frozenset(settings.activity_routes)
         self._looked_for: set[str] = set()
@@ -58,13 +58,7 @@ class Placement:
     @cached_property
     def caller(self) -> Caller:
         """What the tasks that this worker issues say of it. It is known once the worker has joined."""
-        return Caller(self._build, self._watch.own.first_seen)
-
-    @property
-    def is_alone(self) -> bool:
-        """Whether no other build has a worker, so that every route is plain."""
-        builds = self._watch.fleet.builds
-        return len(builds) == (self._build in builds)
+        return Caller(self._build, self.watch.own.first_seen)
 
     # Tasks that are issued or put back
 
@@ -78,7 +72,7 @@ class Placement:
     def route_after(self, claim: Claim) -> str:
         """The route on which a task waits for its next attempt."""
         plain = routes.of_activity(self._connection.app, claim.call)
-        if self.is_alone:
+        if self.watch.is_alone:
             return plain
         route, left = Route.parse(plain), claim.progress.left.keys() - {self._build}
         return str(route._replace(build=self._reserved_for(route, claim.spec, left)))
@@ -89,7 +83,7 @@ class Placement:
         if not (route := Route.parse(hint.route)).build:
             notifier.publish(hint, trace)
             return
-        addresses = self._watch.fleet.addresses(route.build, str(route.announced))
+        addresses = self.watch.fleet.addresses(route.build, str(route.announced))
         if others := [each for each in addresses if not elsewhere or each != notifier.address]:
             notifier.send(self._one_of(others), hint, trace)
 
@@ -100,13 +94,13 @@ class Placement:
         caller = claim.spec.caller
         if (caller and caller.name == self._build) or not self._would_start(claim):
             return True
-        if caller and caller.name not in self._watch.fleet.builds and caller.name not in self._looked_for:
+        if caller and caller.name not in self.watch.fleet.builds and caller.name not in self._looked_for:
             return False
         return self._is_taker(claim) and self._loss(claim) is None
 
     async def leave(self, claim: Claim) -> Leave | None:
         """Where the task goes, by a fresh view of the fleet, or None if it is for this worker after all."""
-        await self._watch.refresh()
+        await self.watch.refresh()
         caller, route = self._caller_of(claim.spec), Route.parse(claim.task.route)
         self._looked_for.add(caller.name)
         is_taker = self._is_taker(claim)
@@ -133,7 +127,7 @@ class Placement:
 
     def _is_taker(self, claim: Claim) -> bool:
         """That its build has left the task before does not count, since it is about to look for itself."""
-        if self.is_alone:
+        if self.watch.is_alone:
             return True
         route, left = Route.parse(claim.task.route), claim.progress.left.keys() - {self._build}
         return self._build in self._takers(route, self._caller_of(claim.spec), left)
@@ -147,8 +141,8 @@ class Placement:
         call, coding = claim.call, self._catalog.coding
         signature = self._catalog.activities[call.name]._signature_
         caller, announced = self._caller_of(claim.spec), str(Route.parse(claim.task.route).announced)
-        is_older = self._watch.own.first_seen < caller.first_seen
-        may_drop = not is_older and not self._watch.fleet.addresses(caller.name, announced)
+        is_older = self.watch.own.first_seen < caller.first_seen
+        may_drop = not is_older and not self.watch.fleet.addresses(caller.name, announced)
         for args in _arguments_to_come(claim):
             if loss := signature.first_loss(args, call.kwargs, coding, only_refusals=may_drop):
                 return loss.text
@@ -171,7 +165,7 @@ class Placement:
 
     def _takers(self, route: Route, caller: StoredBuild, left: Collection[str]) -> list[str]:
         """While the caller's build lives on the route, it shares no call with one whose result differs."""
-        fleet, live = self._watch.fleet, self._live_on(route)
+        fleet, live = self.watch.fleet, self._live_on(route)
         if expected := fleet.outlines(caller.name, route):
             found = ((build, fleet.outlines(build.name, route) or expected) for build in live)
             live = [build for build, outlines in found if outlines.result == expected.result]
@@ -188,29 +182,29 @@ class Placement:
         """One of these builds, by their slots. None stands for the workers from before builds."""
         if len(named := [*filter(None, builds)]) < 2:
             return named[0] if named else None
-        fleet, announced = self._watch.fleet, str(route.announced)
+        fleet, announced = self.watch.fleet, str(route.announced)
         addresses = [address for build in named for address in fleet.addresses(build, announced)]
         return fleet.workers[self._one_of(addresses)].build
 
     def _one_of(self, addresses: list[str]) -> str:
         if len(addresses) == 1:
             return addresses[0]
-        workers, avoids = self._watch.fleet.workers, self._connection.notifier.avoids
+        workers, avoids = self.watch.fleet.workers, self._connection.notifier.avoids
         addresses = [each for each in addresses if not avoids(each)] or addresses
         return random.choices(addresses, [workers[each].slots for each in addresses])[0]
 
     def _live_on(self, route: Route) -> list[StoredBuild]:
         """This worker counts even if it has withdrawn, or its registration has lapsed."""
-        live = self._watch.fleet.builds_on(announced := str(route.announced))
+        live = self.watch.fleet.builds_on(announced := str(route.announced))
         if announced in self._routes and all(build.name != self._build for build in live):
-            live.append(self._watch.own)
+            live.append(self.watch.own)
         return live
 
     def _caller_of(self, spec: TaskSpec) -> StoredBuild:
         """A task that names no caller is from before builds."""
         if (caller := spec.caller) is None:
             return BEFORE_BUILDS
-        known = self._watch.fleet.builds.get(caller.name)
+        known = self.watch.fleet.builds.get(caller.name)
         return known or StoredBuild(caller.name, caller.first_seen, caller.first_seen)
 
 

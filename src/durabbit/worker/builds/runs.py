@@ -40,7 +40,7 @@ class RunPlacement:
         self.build = settings.build
         self._connection = connection
         self._routes = frozenset(settings.run_routes)
-        self._watch = watch
+        self.watch = watch
         self._offers = offers
         self._find_build: Batcher[str, StoredBuild | None] = Batcher(
             connection.background, self._find_builds, key=lambda _: object()
@@ -53,15 +53,9 @@ class RunPlacement:
             run=_run_of,
         )
 
-    @property
-    def is_alone(self) -> bool:
-        """Whether no other build has a worker."""
-        builds = self._watch.fleet.builds
-        return len(builds) == (self.build in builds)
-
     def live_on(self, route: str) -> list[StoredBuild]:
         """Newest first. This worker counts, even if it has withdrawn or its registration has lapsed."""
-        live, own = self._watch.fleet.builds_on(route), self._watch.own
+        live, own = self.watch.fleet.builds_on(route), self.watch.own
         if own in live or (live and route not in self._routes):
             return live
         return sorted([own, *live], key=newness, reverse=True)
@@ -69,10 +63,10 @@ class RunPlacement:
     async def standing_of(self, run: StoredRun) -> Standing:
         """The run's standing, with a view of the fleet that is fresh enough to act on it."""
         standing = first_release.with_their_stall(Standing.of(run), run)
-        if run.build is None or run.build == self.build or self._watch.fleet.addresses(run.build, run.route):
+        if run.build is None or run.build == self.build or self.watch.fleet.addresses(run.build, run.route):
             return standing
-        await self._watch.refresh()  # Its build may be new, and not dead.
-        if run.outcome is not None or self._watch.fleet.addresses(run.build, run.route):
+        await self.watch.refresh()  # Its build may be new, and not dead.
+        if run.outcome is not None or self.watch.fleet.addresses(run.build, run.route):
             return standing
         return structs.replace(standing, dead_build=await self._find_build(run.build))
 
@@ -82,9 +76,9 @@ class RunPlacement:
 
     def wariness(self, run: Standing, route: str) -> Wariness | None:
         """What this build must leave to another."""
-        if self.is_alone and run.dead_build is None:
+        if self.watch.is_alone and run.dead_build is None:
             return None
-        return candidates.wariness(run, self.live_on(route), self._watch.own)
+        return candidates.wariness(run, self.live_on(route), self.watch.own)
 
     # Steps
 
@@ -100,9 +94,9 @@ class RunPlacement:
         self, run: Standing, route: str, worker: str | None = None, *, may_offer: bool = True
     ) -> Destination | None:
         """Who should take the run's next step, if not this worker. `worker` is the one that its row names."""
-        if self.is_alone or not (names := candidates.candidates(run, self.live_on(route))):
+        if self.watch.is_alone or not (names := candidates.candidates(run, self.live_on(route))):
             return None
-        fleet, offers, is_candidate = self._watch.fleet, self._offers, self.build in names
+        fleet, offers, is_candidate = self.watch.fleet, self._offers, self.build in names
         if is_candidate:
             names = names[: names.index(self.build)]
         last = None if is_candidate else candidates.last_resort(run, names)
@@ -126,7 +120,7 @@ class RunPlacement:
         if to.worker:
             self._offers.send(to.worker, run_id, route, insists=to.insists)
         else:
-            first_release.publish(self._connection.notifier, self._watch.fleet, RunReady(run_id, route))
+            first_release.publish(self._connection.notifier, self.watch.fleet, RunReady(run_id, route))
 
     # Queries
 
@@ -142,9 +136,9 @@ class RunPlacement:
         if request.hops >= _MOST_HOPS:
             return insists
         if build == BEFORE_BUILDS.name:
-            first_release.publish(notifier, self._watch.fleet, request)
+            first_release.publish(notifier, self.watch.fleet, request)
             return True
-        addresses = self._watch.fleet.addresses(build, request.route)
+        addresses = self.watch.fleet.addresses(build, request.route)
         if not addresses:
             return False
         if insists:
@@ -166,7 +160,7 @@ class RunPlacement:
 
     def verdict(self, run: StoredRun, found: Collection[tuple[str, Refusal]]) -> Verdict:
         """What to store of these refusals. It keeps those of other builds that still live."""
-        live = self._watch.fleet.builds
+        live = self.watch.fleet.builds
         known = {name: each for name, each in Standing.of(run).refusals.items() if name in live}
         fits = (run.build or "") if run.fits == self.build else None
         return Verdict(run.run_id, run.seq, fits, refusals.write(known | dict(found)))
@@ -176,7 +170,7 @@ class RunPlacement:
 
         Returns its new standing, with a fresh view of the fleet, since a stall may follow.
         """
-        await self._watch.refresh()
+        await self.watch.refresh()
         standing = first_release.with_their_stall(Standing.of(run), run, format)
         found = {**standing.refusals, self.build: self.refusal(run, cause)}
         verdict = self.verdict(run, [each for each in found.items() if self._is_live(each[0])])
@@ -197,7 +191,7 @@ class RunPlacement:
         return "\n".join(["", f"That is what build {self.build!r} has found.", *lines]) if lines else ""
 
     def _is_live(self, build: str) -> bool:
-        return build == self.build or build in self._watch.fleet.builds
+        return build == self.build or build in self.watch.fleet.builds
 
 
 def _run_of(verdict: Verdict) -> str:

@@ -23,6 +23,8 @@ class FleetWatch:
         self.own = StoredBuild(build, 0.0, 0.0)
         """Its times are known after `join`."""
         self.fleet = Fleet({}, ())
+        self.is_alone = True
+        """Whether no other build has a worker in that snapshot."""
         self._connection = connection
         self._changed = asyncio.Event()
         self._read: Batcher[None, None] = Batcher(
@@ -59,6 +61,7 @@ class FleetWatch:
     async def _read_once(self, callers: list[None]) -> list[None]:
         before, self.fleet = self.fleet, await Fleet.read(self._connection.store, self._connection.app)
         self.own = self.fleet.builds.get(self.own.name, self.own)
+        self.is_alone = self.fleet.builds.keys() <= {self.own.name}
         if self.fleet.order != before.order:
             self._changed.set()
             self._changed = asyncio.Event()

@@ -60,7 +60,7 @@ class Deferrals:
 
     def should_move(self, run: CachedRun) -> bool:
         """Whether a step from memory would pass over another build. If not, the run stays for a while."""
-        if self._placement.is_alone:
+        if self._placement.watch.is_alone:
             return False
         now = time.monotonic()
         if self._placement.destination(run.standing, run.route, may_offer=now > run.stays_until):
@@ -86,7 +86,7 @@ class Deferrals:
         if standing.pinned and standing.build != placement.build:
             await self.stall(run, loaded, stalls.pinned(standing.build))
             return True
-        if not placement.is_alone:
+        if not placement.watch.is_alone:
             self._let_stay(run)
         return False
 

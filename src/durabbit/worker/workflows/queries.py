@@ -197,7 +197,7 @@ class Queries:
         placement, execution = self._stepper.placement, run.execution
         position = execution.replaying_at if execution else None
         may_return = isinstance(error, Shortfall) and stored.outcome is None  # If the others do worse.
-        if not placement.is_alone:
+        if not placement.watch.is_alone:
             cause = error if isinstance(error, Shortfall) else str(error)
             run.standing = await placement.refuse(
                 stored, cause, execution.started.format if execution else None

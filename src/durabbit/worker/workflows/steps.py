@@ -461,7 +461,7 @@ class Stepper:
         """Claim the tasks that this worker can begin at once, and put in the backlog those that must wait."""
         for new in tasks:
             task, run_id = new.task, commit.step.run_id
-            if new.needs_slot and not (placement := self._activities.placement).is_alone:
+            if new.needs_slot and not (placement := self._activities.placement).watch.is_alone:
                 placement.place(task, new.spec, starts_here=new.starts_here)
             if new.starts_here and (until := self._activities.reserve(run_id, task, slot=new.needs_slot)):
                 task.holder, task.due = self._connection.address, until

@@ -150,7 +150,7 @@ class WorkflowWorker:
 
     def wake_or_offer(self, run_id: str, route: str) -> None:
         """For a wake from a queue. Its run is probably new, so it goes to a newer build unread."""
-        is_known = self._placement.is_alone or run_id in self._busy or run_id in self._idle
+        is_known = self._placement.watch.is_alone or run_id in self._busy or run_id in self._idle
         if not is_known and (to := self._placement.destination(Standing(), route)):
             self._placement.send(run_id, route, to)
         else:
