@@ -1,5 +1,6 @@
 """What the generated runs may suffer from their neighbours. A blocked loop is no excuse here."""
 
+import math
 from collections import Counter
 from itertools import pairwise
 
@@ -26,7 +27,7 @@ def _failed_attempts(evidence):
 
 
 def no_activity_repeats_without_cause(evidence):
-    """The earlier execution has failed by itself, or its worker was dead, frozen or cut off."""
+    """The earlier execution has failed by itself, or its worker was stopped, dead, frozen or cut off."""
     failed = {
         (task, event.attempt)
         for _, task, event in _failed_attempts(evidence)
@@ -34,11 +35,12 @@ def no_activity_repeats_without_cause(evidence):
     }
     for key, effects in evidence.effects_by_key.items():
         for earlier, later in pairwise(effects) if key.count(":") == 1 else ():
+            # A stop is noted only when the process has ended, which may be after the next execution began.
+            is_released = earlier.told and earlier.told.reason == "shutdown"
+            until = math.inf if is_released else later.began.at
             # A stall of its loop is the one disturbance that a worker notes itself.
             faults = [
-                each
-                for each in evidence.disturbances_of(earlier, later.began.at)
-                if each.victim != each.process
+                each for each in evidence.disturbances_of(earlier, until) if each.victim != each.process
             ]
             if (key, earlier.began.attempt) not in failed and not faults:
                 yield later.began.id, f"{later.began} repeats {earlier.began}, which nothing had harmed"

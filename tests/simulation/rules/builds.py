@@ -142,10 +142,11 @@ def a_history_begins_on_the_newest_build(evidence):
 
 @rule
 def a_run_that_stays_behind_is_left_alone(evidence):
-    """Only a run that no build can take is tried again and again."""
+    """Only a run that no build can take is tried again and again, or a closed one, for each query."""
     tries = Counter()
     for entry in (each for each in evidence.entries if isinstance(each, Balked)):
-        record = evidence.by_run_id[entry.run_id]
+        if closed_by(record := evidence.by_run_id[entry.run_id], entry.at):
+            continue
         live = evidence.fleet.surely_live(_queue_of(record), entry.at - evidence.lease, entry.at)
         if record.row.workflow in shipments.WORKFLOWS and _owner_at(evidence, record, entry.seq) in live:
             base = entry.seq - len(_history_at(record, entry.seq))

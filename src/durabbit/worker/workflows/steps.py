@@ -342,7 +342,8 @@ class Stepper:
         await self._keep_holding(run)
         if not (loaded := await self.load(run)):
             return
-        if not (loaded.whole or heavy):
+        # A step from another worker's memory needs no claim, and may have given the run to a newer build.
+        if loaded.run.seq != stored.seq or not (loaded.whole or heavy):
             raise Overtaken
         stored = loaded.run
         harm = trials and self.suspects.verdict(stored, trials)
