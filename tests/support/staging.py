@@ -31,7 +31,7 @@ class Stage:
     async def judge(self, id, fits=None, refused=None):
         body = None
         for build, difference in (refused or {}).items():
-            body = refusals.added(refusals.read(body, 0), build, Refusal(2, difference), refused)
+            body = refusals.write(refusals.read(body, 0) | {build: Refusal(2, difference)})
         assert await self.store.judge([Verdict(id, 2, fits, body)]) == [True]
 
     async def mid_deploy(self, difference="it called refund, not charge"):

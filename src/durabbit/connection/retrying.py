@@ -21,11 +21,7 @@ class Retrying:
     def __init__(self) -> None:
         self._outage = OutageLog("store")
         self._waiting = 0
-
-    @property
-    def is_away(self) -> bool:
-        """Whether any call waits for the store. A read-only server is away only for some."""
-        return self._waiting > 0
+        """How many calls wait for the store. A read-only server is away only for some."""
 
     def around(self, store: Store) -> Store:
         """The store, with each of its calls repeated until it is answered."""

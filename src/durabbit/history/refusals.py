@@ -1,7 +1,7 @@
 """Which builds cannot take a run, and why. It is stored in the run's row, as `refusals`."""
 
 import contextlib
-from collections.abc import Container, Mapping
+from collections.abc import Mapping
 from enum import IntEnum
 
 import msgspec
@@ -64,8 +64,3 @@ def write(refusals: Mapping[str, Refusal]) -> bytes:
             for build, each in refusals.items()
         }
     )
-
-
-def added(known: Mapping[str, Refusal], build: str, refusal: Refusal, live: Container[str]) -> bytes:
-    """Encode this build's refusal, with those that are known of the other `live` builds."""
-    return write({name: each for name, each in known.items() if name in live} | {build: refusal})
