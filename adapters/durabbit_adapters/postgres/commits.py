@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import asyncpg
 
 from durabbit.ports.commits import Barrier, Execute, Permit
-from durabbit.ports.store import Contended, Lease, Renewal, shares_commit
-from durabbit_adapters.postgres.database import Fetch, PostgresDatabase
+from durabbit.ports.store import Contended, Lease, Renewal
+from durabbit_adapters.postgres.database import Fetch, PostgresDatabase, impatiently
 
 # The store's identity would not do, since a copy and a standby have it too.
 _LOCATION = """
@@ -51,14 +51,12 @@ class Commits:
 
         while True:
             await self._database.transact(end_transactions)
-            before = shares_commit.set(True)  # The wait for a frozen transaction must hold no connection.
             try:
-                rows = await self._database.fetch("add_barrier", lease.task_id, lease.fence, keys)
+                with impatiently():  # The wait for a frozen transaction must hold no connection.
+                    rows = await self._database.fetch("add_barrier", lease.task_id, lease.fence, keys)
             except Contended:
                 await asyncio.sleep(_CONTENDED_PAUSE)
                 continue
-            finally:
-                shares_commit.reset(before)
             if not rows:
                 return None
             place, committed, outcomes, *news = rows[0]

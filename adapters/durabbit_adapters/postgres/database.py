@@ -269,6 +269,16 @@ class PostgresDatabase:
         return (Unavailable if self.identity else ConfigurationError)(f"PostgreSQL at {self.shown} {what}")
 
 
+@contextlib.contextmanager
+def impatiently(is_impatient: bool = True) -> Iterator[None]:
+    """A block whose statements raise `Contended` in place of a long wait for a row."""
+    before = shares_commit.set(is_impatient or shares_commit.get())
+    try:
+        yield
+    finally:
+        shares_commit.reset(before)
+
+
 async def _despite_locks(attempt: Callable[[], Awaitable[T]]) -> T:
     for _ in range(_LOCK_RETRIES):
         try:

@@ -47,14 +47,13 @@ from durabbit.ports.store import (
     TooLarge,
     Verdict,
     owner_of_schedule,
-    shares_commit,
 )
 from durabbit.ports.streams import Appended, StreamPage, TaskWrite, WriteAnswer
 from durabbit_adapters import sql
 from durabbit_adapters.postgres import inspection, large_values, locks, schema, sharing, streams
 from durabbit_adapters.postgres.cells import CellCalls
 from durabbit_adapters.postgres.commits import Commits
-from durabbit_adapters.postgres.database import Fetch, PostgresDatabase, TimedOut
+from durabbit_adapters.postgres.database import Fetch, PostgresDatabase, TimedOut, impatiently
 from durabbit_adapters.postgres.lanes import LaneCalls
 from durabbit_adapters.postgres.queues import QueueCalls
 from durabbit_adapters.postgres.rows import Call, columns, of_settlements, of_starts, of_steps
@@ -392,17 +391,15 @@ class PostgresStore(CellCalls, Commits, LaneCalls, QueueCalls, SearchCalls):
         found = [Renewal(*row) for row in await self._fetch("renew_unlocked", *columns(4, rows), lease)]
         renewals = [each for each in found if not each.is_locked]
         locked = {each.task_id: each for each in found if each.is_locked}
-        before = shares_commit.set(shares_commit.get() or not waits)
         try:
-            # Alone, so that the wait for one row holds no other, and cannot end in a deadlock.
-            for row in (each for each in rows if each[0] in locked):
-                renewals += [Renewal(*renewal) for renewal in await self._fetch("renew_one", *row, lease)]
-                del locked[row[0]]
+            with impatiently(not waits):
+                # Alone, so that the wait for one row holds no other, and cannot end in a deadlock.
+                for row in (each for each in rows if each[0] in locked):
+                    renewals += [Renewal(*renewal) for renewal in await self._fetch("renew_one", *row, lease)]
+                    del locked[row[0]]
         except Contended:
             if waits:
                 raise
-        finally:
-            shares_commit.reset(before)
         return [*renewals, *locked.values()]
 
     async def settle(self, settlements: Sequence[Settlement]) -> list[bool]:
