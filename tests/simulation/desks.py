@@ -16,12 +16,14 @@ SHARE = 1 / 8
 IN_EACH_SEED = False
 BACKOFF = 1000.0
 
+definitions = durabbit.App("proof")
+
 
 def _slowly(attempts):
     return tenacity.Retrying(stop=tenacity.stop_after_attempt(attempts), wait=tenacity.wait_fixed(BACKOFF))
 
 
-@workflows.definitions.workflow(labels={"kind": "desk"}, retry=_slowly(2))
+@definitions.workflow(labels={"kind": "desk"}, retry=_slowly(2))
 async def desk(activity: str, rounds: int, fails: bool) -> None:
     """Each call's arguments have the labels, so a replay that sees others fails."""
     info, work = durabbit.workflow_info(), Work(0.05, failures=1, activity=activity)

@@ -20,6 +20,8 @@ VERBS = {"place", "place_other", "place_as_parcel", "place_rival"}
 
 _PARCEL = "parcel"
 
+definitions = durabbit.App("proof")
+
 
 class Habits(Struct):
     continues: bool
@@ -33,7 +35,7 @@ async def _perform(what, *, fails=False):
     await once(f"{durabbit.workflow_info().run_id}/{what}", Work(0.05, failures=int(fails), attempts=1), "")
 
 
-@workflows.definitions.workflow(id=_PARCEL)
+@definitions.workflow(id=_PARCEL)
 async def parcel(item: str, fails: bool) -> str:
     await asyncio.sleep(0.1)
     if fails:
@@ -41,7 +43,7 @@ async def parcel(item: str, fails: bool) -> str:
     return item
 
 
-@workflows.definitions.workflow(labels=LABELS, timeout=TIMEOUT)
+@definitions.workflow(labels=LABELS, timeout=TIMEOUT)
 async def order(habits: Habits, item: str, continued: bool = False) -> str:
     if habits.continues and not continued:
         order.continue_as_new(habits, item, True)

@@ -82,12 +82,6 @@ def definitions(version):
     return app
 
 
-def app_of(version, ledger):
-    app = workflows.app_writing_to(ledger)
-    app.include(definitions(version))
-    return app
-
-
 def author_of(history):
     """The code that took a shipment's last step. None for any other history."""
     if history[0].workflow not in WORKFLOWS:

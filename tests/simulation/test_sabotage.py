@@ -16,7 +16,7 @@ from durabbit.connection.notifier import Notifier
 from durabbit.definitions.retries import Policy
 from durabbit.errors import NotFound
 from durabbit.history import events as ev
-from durabbit.history import leftovers
+from durabbit.history import leftovers, stalls
 from durabbit.operations import control
 from durabbit.operations.transactions import _Enlisted
 from durabbit.ports.store import Step
@@ -40,6 +40,7 @@ from durabbit.worker.workflows import next_run
 from durabbit.worker.workflows.affinity import Affinity
 from durabbit.worker.workflows.commit import StepCommit
 from durabbit.worker.workflows.steps import Stepper
+from durabbit.worker.workflows.suspects import Suspects
 from tests.simulation import stories, tills, workflows
 from tests.simulation.world import world
 from tests.simulation.world.weather import Weather
@@ -127,6 +128,11 @@ def test_a_worker_that_does_not_look_for_what_a_lost_answer_gave_it(wrap, forgot
 def test_a_worker_that_forgives_a_first_loss(wrap):
     wrap(SuspectAttempts, "forgives", lambda *args: True)
     assert is_caught("an_attempt_runs_once", Weather(kill=0.3))
+
+
+def test_a_worker_that_convicts_every_suspect(wrap):
+    wrap(Suspects, "verdict", lambda *args: stalls.KILLING)
+    assert is_caught("only_faults_convict_a_run", Weather(kill=0.3, crash=0.06))
 
 
 def test_a_store_that_appends_at_any_position(wrap):

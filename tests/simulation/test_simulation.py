@@ -11,8 +11,10 @@ import msgspec
 import pytest
 
 from durabbit.history import events as ev
+from durabbit.worker.workflows import suspects
 from tests.simulation import __main__ as command_line
 from tests.simulation import invariants, programs
+from tests.simulation.rules import runs
 from tests.simulation.world.broker import AFFINITY_COUNTS
 from tests.simulation.world.weather import Weather
 from tests.simulation.world.world import simulate
@@ -39,6 +41,14 @@ def test_no_seed_breaks_an_invariant_and_the_seeds_meet_every_fault_and_event():
     assert met.keys() >= AFFINITY_COUNTS
     assert met["excused effects"] and met["reencrypted values"]
     assert not invariants.excuses_too_much(met)
+
+
+def test_a_run_that_faults_have_convicted_ends_once_it_is_resumed(monkeypatch):
+    """Two deaths in one run's trials take thousands of seeds, so here one is enough."""
+    monkeypatch.setattr(suspects, "DEATHS", 1)
+    monkeypatch.setattr(runs, "DEATHS", 1)
+    reports = (simulate(seed, weather=Weather(crash=0.06)) for seed in range(MOST_SEEDS))
+    assert not next(each for each in reports if each.counts["convictions"]).violations
 
 
 def test_a_program_that_is_too_deep_to_start_is_drawn_again(monkeypatch):

@@ -14,6 +14,7 @@ SHARE = 0.25
 """Of the seeds that have such a story."""
 VERBS = {"bring", "drop", "pay", "linger", "survey"}
 
+definitions = durabbit.App("proof")
 item = durabbit.Signal("item", str)
 pay = durabbit.Update("pay", str, str)
 linger = durabbit.Update("linger", str, str)
@@ -38,7 +39,7 @@ class Takings(Struct):
     paid: list[str] = []
 
 
-@workflows.definitions.workflow(retry=workflows.retrying(2))
+@definitions.workflow(retry=workflows.retrying(2))
 async def till(habits: Habits, takings: Takings) -> Takings:
     async def on_pay(value):
         await asyncio.sleep(habits.idle)

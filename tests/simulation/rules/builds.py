@@ -8,9 +8,8 @@ from durabbit.history import events as ev
 from durabbit.history import stalls
 from durabbit.worker.builds.offers import PATIENCE
 from durabbit.worker.builds.watch import PERIOD
-from durabbit.worker.workflows.suspects import DEATHS
 from tests.simulation import shipments
-from tests.simulation.ledger import Balked, Counted, Tried
+from tests.simulation.ledger import Balked, Counted
 from tests.simulation.rules.common import closed_by, effects_of, rule
 
 _MOST_TRIES = 3
@@ -63,25 +62,12 @@ def _moves(evidence):
                 yield record, step, owner
 
 
-def _looks_like_a_killer(evidence, step):
-    """Faults that take two workers in a run's own trials cannot be told from code that kills them."""
-    if not step.stall.startswith(stalls.KILLING):
-        return False
-    trials = (each for each in evidence.entries if isinstance(each, Tried) and each.run_id == step.run_id)
-    lost = [
-        trial
-        for trial in trials
-        if any(each.covers(trial.worker, trial.at, step.at) for each in evidence.disturbances)
-    ]
-    return len(lost) >= DEATHS
-
-
 def _stalls(evidence):
     """Each stall that the simulation has not staged, with the time of the run's next step."""
     for record in evidence.runs:
         steps = evidence.fleet.steps[record.row.run_id]
         for step in steps if record.row.workflow in shipments.WORKFLOWS or not evidence.stalled else ():
-            if step.stall and not _looks_like_a_killer(evidence, step):
+            if step.stall and not step.stall.startswith(stalls.KILLING):
                 later = (each.at for each in steps if each.events and each.seq >= step.seq)
                 yield record, step, next(later, math.inf)
 

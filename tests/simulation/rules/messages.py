@@ -7,7 +7,7 @@ from itertools import takewhile
 from durabbit import NondeterminismError, redirects
 from durabbit.history import events as ev
 from durabbit.runtime.execution import Execution
-from tests.simulation import shipments, tills, workflows
+from tests.simulation import apps, shipments, tills
 from tests.simulation.rules.common import ROUNDING, plain, repeated, rule
 
 NOISE = "stream.noise"
@@ -18,7 +18,7 @@ def function_had_ended(history, moment):
     """A run whose last tasks are still ending takes no signal. No event says so, but a replay does."""
     redirects.install()
     started, *events = history
-    app = shipments.author_of(history) or workflows.definitions
+    app = shipments.author_of(history) or apps.definitions
     execution = Execution(started, app._catalog_.program(started), "judge")
     instance = execution.instance
     try:

@@ -3,7 +3,10 @@
 import json
 
 from durabbit.history import events as ev
+from durabbit.history import stalls
+from durabbit.worker.workflows.suspects import DEATHS
 from tests.simulation import workflows
+from tests.simulation.ledger import Stepped, Tried
 from tests.simulation.rules.common import closed_by, effects_of, repeated, rule
 
 
@@ -12,6 +15,21 @@ def every_run_closes(evidence):
     for record in evidence.runs:
         if record.outcome is None:
             yield record.row.id, f"it is still {record.row.status}. {record.row.stall or ''}"
+
+
+@rule
+def only_faults_convict_a_run(evidence):
+    """Faults that take two workers in a run's own trials cannot be told from code that kills them."""
+    for step in (each for each in evidence.entries if isinstance(each, Stepped)):
+        if step.stall and step.stall.startswith(stalls.KILLING):
+            lost = [
+                trial
+                for trial in evidence.entries
+                if isinstance(trial, Tried) and trial.run_id == step.run_id and trial.at <= step.at
+                if any(each.covers(trial.worker, trial.at, step.at) for each in evidence.disturbances)
+            ]
+            if len(lost) < DEATHS:
+                yield evidence.by_run_id[step.run_id].row.id, f"faults took only {lost}, yet there is {step}"
 
 
 @rule

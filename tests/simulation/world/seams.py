@@ -15,6 +15,7 @@ from types import SimpleNamespace
 from durabbit import redirects
 from durabbit.connection import batcher, outbox
 from durabbit.errors import NondeterminismError
+from durabbit.history import stalls
 from durabbit.history.events import Hashing
 from durabbit.history.payloads import references
 from durabbit.machines import pass_tokens, scheduler
@@ -203,5 +204,7 @@ class _Listener(logging.Handler):
         self._world.trace(self._world.timeline.current.name, "logs", text)
         is_planned = _PLANNED_STALL in text or (workflows.setting and "differ on replay" in text)
         is_planned = is_planned or (text.startswith(f"run '{shipments.ID}") and "is stalled" in text)
-        if record.levelno >= logging.ERROR and not is_planned:
+        if f"is stalled: {stalls.KILLING}" in text:  # `only_faults_convict_a_run` judges it.
+            self._world.counts["convictions"] += 1
+        elif record.levelno >= logging.ERROR and not is_planned:
             self._world.complain(text)

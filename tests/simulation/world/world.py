@@ -10,7 +10,9 @@ from dataclasses import dataclass
 import msgspec
 
 import durabbit
+from durabbit.history import stalls
 from tests.simulation import (
+    apps,
     contenders,
     desks,
     evidence,
@@ -74,7 +76,7 @@ class World:
         self.leases = Leases(self.ledger)
         self.builds = Builds(self.ledger, self.keys)
         self.archive = Archive(self.keys)
-        self.app = workflows.app_writing_to(self.ledger)
+        self.app = apps.app_of(self.ledger)
         self.hosts = {}
         self.executions = []
         """So that the workflow code of dead processes can be unwound at the end."""
@@ -135,6 +137,9 @@ class World:
             if workflows.setting:
                 with contextlib.suppress(durabbit.Unavailable):
                     await self._through_any_client(self._accept_arguments)
+            if self.counts["convictions"] and not self.stormy:
+                with contextlib.suppress(durabbit.Unavailable):
+                    await self._through_any_client(self._pardon)
             at_rest = (
                 playing.done() and not self.broker.held and all(host.is_idle for host in self.hosts.values())
             )
@@ -207,7 +212,7 @@ class World:
     def app_of(self, settings):
         if not self.weather.deploy:
             return self.app
-        return shipments.app_of(shipments.VERSIONS[settings["build"]] if settings else 0, self.ledger)
+        return apps.app_of(self.ledger, shipments.VERSIONS[settings["build"]] if settings else 0)
 
     def start(self, settings):
         name = f"{'client' if settings is None else 'worker'}-{len(self.hosts)}"
@@ -275,6 +280,13 @@ class World:
         async for info in client.list(status="stalled"):
             with contextlib.suppress(durabbit.NotStalled):
                 await client._handle_(info.id, None, info.run_id).accept_arguments()
+
+    async def _pardon(self, client):
+        """No code here kills a worker, so the operator does as the manual says for a false verdict."""
+        async for info in client.list(status="stalled"):
+            if stalls.KILLING in (info.error or ""):
+                with contextlib.suppress(durabbit.RunClosed):
+                    await client._handle_(info.id, None, info.run_id).resume()
 
     def disturb(self, victim, *, only_cut_off=False):
         seconds = self.random.choice([0.2, 1.0, 2.5]) * self._lease * self.random.random()
