@@ -1,7 +1,6 @@
 """Reads a file that names runs, as a person, a shell or a spreadsheet has saved it."""
 
 import codecs
-import contextlib
 import sys
 from pathlib import Path
 
@@ -27,10 +26,13 @@ def read(path: str) -> list[str | tuple[str, str]]:
         raise UsageError(f"--ids {path!r} cannot be read: {error.strerror}") from None
     except UnicodeError:
         raise UsageError(f"--ids {path!r} is not text in UTF-8") from None
-    with contextlib.suppress(msgspec.MsgspecError, RecursionError):  # An id may begin with a bracket too.
+    try:
         items = msgspec.json.decode(typed, type=list[str | _Named])
-        return [
-            each if isinstance(each, str) else (each.id, each.run_id) if each.run_id else each.id
-            for each in items
-        ]
-    return [line for line in typed.replace("\r", "\n").split("\n") if line.strip()]
+    except (msgspec.MsgspecError, RecursionError) as error:
+        if '"id":' in typed:  # A bracket alone does not tell, since an id may begin with one.
+            raise UsageError(f"--ids {path!r} is not what `list --json` prints: {error}") from None
+        return [line for line in typed.replace("\r", "\n").split("\n") if line.strip()]
+    return [
+        each if isinstance(each, str) else (each.id, each.run_id) if each.run_id else each.id
+        for each in items
+    ]

@@ -111,6 +111,14 @@ async def test_ids_come_from_a_file_however_it_was_saved(cli, idle, tmp_path, sa
     assert [run["id"] for run in (await cli("pause", "--ids", "ids", "--json")).json()] == ["a", "b"]
 
 
+@pytest.mark.parametrize("saved", ['[{"id": "a"},\n', '[{"id": "a"},]', '{"id": "a"}\n{"id": "b"}'])
+async def test_a_damaged_list_of_runs_is_not_taken_for_ids(cli, idle, tmp_path, saved):
+    await tallies(idle, "ab")
+    (tmp_path / "ids").write_text(saved)
+    assert "is not what `list --json` prints" in (await cli("pause", "--ids", "ids")).error(2)
+    assert [job async for job in idle.bulk_jobs()] == []
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
