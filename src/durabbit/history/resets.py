@@ -23,6 +23,11 @@ class Division(NamedTuple):
     again: list[ev.Event]
     """To be fed anew: the inputs whose commands are dropped, and what came later and still holds."""
 
+    @property
+    def stays_cancelled(self) -> bool:
+        """Whether the new run only goes on with its cleanup."""
+        return any(isinstance(each, ev.CancelRequested) for each in (*self.kept, *self.again))
+
 
 def divide(
     id: str, events: Sequence[ev.Event], to: int | str | None, late: Sequence[ev.Event] = ()

@@ -96,6 +96,11 @@ def signal_key(name: str, key: str | None) -> str | None:
     return None if key is None else f"signal/{name}/{key}"
 
 
+async def has_had_signal(connection: Connection, run: StoredRun, name: str, key: str) -> bool:
+    """Whether a signal with this name and key would be dropped as a repeat."""
+    return signal_key(name, key) in await connection.store.keys(run.run_id)
+
+
 def update_key(name: str, key: str) -> str:
     """The key under which an update is posted, and its answer is kept."""
     return f"update/{name}/{key}"

@@ -1,6 +1,7 @@
 """Foresees which children a reset would start again from the top, as `taken_ids.py` decides that later."""
 
 import asyncio
+from collections.abc import Sequence
 
 from durabbit.connection.connection import Connection
 from durabbit.history import events as ev
@@ -12,12 +13,9 @@ from durabbit.values import OnParentClose, Status
 
 async def started_again(connection: Connection, run: StoredRun, division: Division) -> list[StoredRun]:
     """The latest run of each child that the reset of this run would not join."""
-    events = [*division.kept, *division.again]
-    ended = {each.number for each in events if isinstance(each, ev.ChildClosed | ev.Refused)}
-    calls = [each for each in events if isinstance(each, ev.ChildScheduled) and each.number not in ended]
-    if not calls:
+    if not (calls := unanswered([*division.kept, *division.again])):
         return []
-    stays_cancelled = any(isinstance(each, ev.CancelRequested) for each in events)
+    stays_cancelled = division.stays_cancelled
     is_closing_them = await taken_ids.has_close_task(connection, run.run_id)
 
     async def is_joined(call: ev.ChildScheduled, child: StoredRun) -> bool:
@@ -34,6 +32,12 @@ async def started_again(connection: Connection, run: StoredRun, division: Divisi
         for call, child in zip(calls, children, strict=True)
         if child and not await is_joined(call, child)
     ]
+
+
+def unanswered(events: Sequence[ev.Event]) -> list[ev.ChildScheduled]:
+    """The calls of children whose end is not among these events."""
+    ended = {each.number for each in events if isinstance(each, ev.ChildClosed | ev.Refused)}
+    return [each for each in events if isinstance(each, ev.ChildScheduled) and each.number not in ended]
 
 
 async def has_done_work(connection: Connection, run: StoredRun) -> bool:

@@ -85,8 +85,8 @@ async def reset(
 
     With `only_latest`, it is also refused once a later run has had the id.
     """
-    (kept, again), reopens = await divide(connection, run, to, replay)
-    now = connection.now()
+    division, reopens = await divide(connection, run, to, replay)
+    (kept, again), now = division, connection.now()
     marker = ev.RunReset(
         at=now, run_id=new_run_id(now), source=run.run_id, reason=reason, to=_spelled(to), reopens=reopens
     )
@@ -115,7 +115,7 @@ async def reset(
         keys=await control.lasting_keys(connection, run, [*kept, *again]),
     )
     await large_values.Packer(connection, [run.run_id]).new_run(new, as_it_is=True)
-    stays_cancelled = any(isinstance(event, ev.CancelRequested) for event in (*kept, *again))
+    cancel = run.cancel if division.stays_cancelled else None
     while True:
         # In this order: a reset that the second read misses has taken the generation after `latest`.
         latest = await reads.locate(connection, run.id, None)
@@ -126,7 +126,7 @@ async def reset(
         if latest.outcome is None:
             raise AlreadyStarted(f"run {run.id!r} cannot be reset, since a newer run with its id is open")
         new.generation = latest.generation + 1
-        if await connection.reset(NewReset(new, run.run_id, run.cancel if stays_cancelled else None)):
+        if await connection.reset(NewReset(new, run.run_id, cancel)):
             return Reset(new.run_id, created=True)
 
 
@@ -170,7 +170,11 @@ async def _earlier_reset(connection: Connection, run: StoredRun, to: int | str |
         return Reset(new.run_id, created=False)
     raise AlreadyStarted(
         f"run {run.id!r} has been reset already, and is superseded by the run {run.superseded_by}. "
-        + ("To go back to another point, reset that one." if new else "That one has been deleted.")
+        + (
+            "To go back to another point, reset that one."
+            if new
+            else "That one has been deleted. To do the work again, start a new run."
+        )
     )
 
 

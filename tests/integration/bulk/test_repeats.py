@@ -65,6 +65,8 @@ async def test_a_run_is_reset_once_though_its_new_run_has_failed_too(embedded, t
 )
 async def test_a_repeat_does_not_undo_what_an_operator_has_done_since(idle, twice, action, operator, status):
     [run] = await tallies(idle, 1)
+    if action.name == "resume":
+        await run.pause()
     await twice(idle, action, [run], getattr(run, operator))
     assert (await run.describe()).status == status
 

@@ -23,6 +23,7 @@ crash, or by a process that has lost its lease and does not know. The mark, or a
 | `actions.py`   | What a user can ask for                                  |
 | `selection.py` | Which runs that is for                                   |
 | `families.py`  | In which order parents and their children are taken      |
+| `parents.py`   | Whether a child's parent has gone on without it          |
 | `rules.py`     | When each action is refused, and how it is done once     |
 | `pace.py`      | How large a page is, and when the next is due            |
 | `records.py`   | What a job stores                                        |

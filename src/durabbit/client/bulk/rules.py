@@ -15,6 +15,7 @@ from msgspec import Raw
 
 from durabbit.client import interfaces
 from durabbit.client.bulk.actions import DONE, Order
+from durabbit.client.bulk.parents import Parents
 from durabbit.client.run import Run
 from durabbit.client.waiting import ClientWaits
 from durabbit.connection.connection import Connection
@@ -173,16 +174,18 @@ class Rule:
 class _Reset(Rule):
     """The store lets a run be reset once. The mark says whether it counts on the resets of children.
 
-    Nobody looks at each run of a job, so a reset with no point must not repeat a child's work either.
+    Nobody looks at each run of a job, so a reset with no point must not repeat a child's work either, nor
+    do what a parent has made up for.
     """
 
     is_for_open_runs = False
     first = "children"
     _at_once = 50  # They share their commits.
     _served: set[str]
+    _parents: Parents
 
     async def judge_page(self, page: Sequence[Chosen]) -> list[Judged | Refusal]:
-        self._served = await self._connection.served_routes()
+        self._served, self._parents = await self._connection.served_routes(), Parents(self._connection)
         return await super().judge_page(page)
 
     async def judge(self, run: StoredRun) -> Mark:
@@ -192,9 +195,11 @@ class _Reset(Rule):
         handle: Run[Any] = Run(connection, waiting, catalog.coding, run.id, Codec(Any, "the run's result"))
         replay = partial(handle._mismatch_in_, run, self._served)
         division, _ = await resets.divide(connection, run, self._order.to, replay)
-        again = (
-            await reset_children.started_again(connection, run, division) if self._order.to is None else []
-        )
+        if self._order.to is not None:
+            return []
+        if run.status != Status.COMPLETED and not division.stays_cancelled:
+            await self._refuse_if_given_up(run, division.kept[0])
+        again = await reset_children.started_again(connection, run, division)
         for child in again:
             if child.run_id not in self._accepted:
                 await self._refuse_to_repeat(run, child)
@@ -208,6 +213,15 @@ class _Reset(Rule):
             for child in await reset_children.started_again(self._connection, run, division):
                 await self._refuse_to_repeat(run, child)
         await resets.reset(self._connection, run, self._order.to, self._order.reason, None, only_latest=True)
+
+    async def _refuse_if_given_up(self, run: StoredRun, started: ev.Event) -> None:
+        assert isinstance(started, ev.RunStarted)
+        if parent := await self._parents.gone_on_without(run, started):
+            raise ConfigurationError(
+                f"run {run.id!r} was not reset, since {parent!r}, whose work it is part of, has gone on "
+                "without it and may have made up for it. If its work is still wanted, give `to`, or reset "
+                "this run by itself."
+            )
 
     async def _refuse_to_repeat(self, run: StoredRun, child: StoredRun) -> None:
         if await reset_children.has_done_work(self._connection, child):
@@ -270,7 +284,11 @@ class _Signal(Rule):
 
     async def judge(self, run: StoredRun) -> Mark:
         self._refuse_if_closed(run)
-        if (name := self._order.signal) and self._order.check is not False:
+        name, key = self._order.signal, self._order.key
+        assert name is not None
+        if key and await control.has_had_signal(self._connection, run, name, key):
+            raise _Needless(f"run {run.id!r} has had the signal {name!r} with the key {key!r} already")
+        if self._order.check is not False:
             await interfaces.check_message(
                 self._connection, self._means.waiting, run, "signal", name, self._value
             )
@@ -290,11 +308,17 @@ class _Pause(Rule):
     """
 
     needs_key = False
-    _needless = (RunClosed, NotFound)
+    _needless = (_Needless, RunClosed, NotFound)
     _pauses: ClassVar[bool] = True
+    _needless_in: ClassVar[Status] = Status.PAUSED
 
     async def judge(self, run: StoredRun) -> Mark:
         self._refuse_if_closed(run)
+        if run.status == self._needless_in:
+            raise _Needless(f"run {run.id!r} is {run.status} already")
+        return await self._mark(run)
+
+    async def _mark(self, run: StoredRun) -> Mark:
         is_so_already = (run.status == Status.PAUSED) == self._pauses
         return [run.control_requests, run.seq, -1 if is_so_already else await self._changes(run, run.seq)]
 
@@ -317,9 +341,10 @@ class _Pause(Rule):
 
 
 class _Resume(_Pause):
-    """The reverse of `_Pause`."""
+    """The reverse of `_Pause`. It also gives a run that kills its workers another try."""
 
     _pauses = False
+    _needless_in = Status.RUNNING
 
 
 class _Cancel(_Resume):
@@ -332,7 +357,7 @@ class _Cancel(_Resume):
 
     async def judge(self, run: StoredRun) -> Mark:
         self._refuse_if_closed(run)
-        return [] if run.cancel is None else await super().judge(run)
+        return [] if run.cancel is None else await self._mark(run)
 
     async def perform(self, run: StoredRun, mark: Mark) -> None:
         if mark:
