@@ -48,6 +48,16 @@ def moment(
     raise UnclearTime(f"{what} {quoted(typed)} {problem}.")
 
 
+def bound(typed: str, what: str, *, zone: tzinfo | None, is_end: bool, now: datetime) -> datetime:
+    """Read one end of a span in the past, as `moment` does. Tables show seconds, so an end has all of its."""
+    found, clock = moment(typed, what, zone=zone, end_of_day=is_end, now=now), _CLOCK.search(_cleaned(typed))
+    if clock and not clock.start() and found > now:
+        advice = f"Write 'yesterday {clock[0]}' or 'today {clock[0]}'"
+        raise UnclearTime(f"{what} {quoted(typed)} has not come yet today. {advice}.")
+    is_whole = clock and not re.search("[.,]", clock["rest"])
+    return found.replace(microsecond=999_999) if is_end and is_whole else found
+
+
 def day(typed: str, what: str, *, zone: tzinfo | None = None) -> date:
     """Read a date of any year. `zone` says which day is today."""
     try:

@@ -5,7 +5,7 @@ from zoneinfo import ZoneInfo
 
 import pytest
 
-from durabbit.times import UnclearTime, day, moment, time_of_day
+from durabbit.times import UnclearTime, bound, day, moment, time_of_day
 
 BERLIN = ZoneInfo("Europe/Berlin")
 
@@ -87,3 +87,28 @@ def test_a_date_or_a_time_of_day_alone():
     ):
         with pytest.raises(UnclearTime):
             read(typed, "it")
+
+
+NOON = datetime(2026, 3, 1, 12, tzinfo=UTC)
+
+
+@pytest.mark.parametrize(
+    ("typed", "is_end", "utc"),
+    [
+        ("2026-03-01 10:30:44", True, "2026-03-01 10:30:44.999999"),
+        ("2026-03-01 10:30:44", False, "2026-03-01 10:30:44"),
+        ("2026-03-01 10:30:44.000", True, "2026-03-01 10:30:44"),
+        ("9am", False, "2026-03-01 09:00"),
+        ("today 11pm", False, "2026-03-01 23:00"),
+        ("1h ago", True, "2026-03-01 11:00"),
+    ],
+)
+def test_the_end_of_a_span_has_all_of_its_second(typed, is_end, utc):
+    found = bound(typed, "--until", zone=UTC, is_end=is_end, now=NOON)
+    assert found == datetime.fromisoformat(utc).replace(tzinfo=UTC)
+
+
+@pytest.mark.parametrize("typed", ["11pm", " 11 PM", "23:00"])
+def test_a_time_of_day_that_has_not_come_may_mean_last_night(typed):
+    with pytest.raises(UnclearTime, match=r"has not come yet today\. Write 'yesterday (11|23)"):
+        bound(typed, "--since", zone=UTC, is_end=False, now=NOON)

@@ -41,13 +41,20 @@ class Many:
     job_id: str | None
 
     @property
-    def replaces_id(self) -> bool:
+    def _replaces_id(self) -> bool:
         """Whether the flags say which runs. `--run-id` alone may also go with an id."""
         return bool(structs.replace(self.chosen, run_id=None) or self.everything or self.ids is not None)
 
+    async def leaves_no_id(self, client: Client, first: str) -> bool:
+        """Whether the flags stand for the id, so that the command's first argument is its second."""
+        if self._replaces_id or not (run_id := self.chosen.run_id):
+            return self._replaces_id
+        owners = await client._connection_.store.entries_of(client._connection_.app, [run_id])
+        return any(each.id != first.strip() for each in owners)
+
     def single(self, client: Client, id: str | None) -> Run[Any] | None:
         """The run that the command is to change by itself. If there is none, it must call `apply`."""
-        is_clear = not self.replaces_id if id is not None else self.replaces_id or self.chosen
+        is_clear = not self._replaces_id if id is not None else self._replaces_id or self.chosen
         if not is_clear or (self.ids is not None and (self.chosen or self.everything)):
             raise UsageError("give either a run's id, or else filters such as --workflow, or --ids, or --all")
         return (

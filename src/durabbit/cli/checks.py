@@ -14,6 +14,7 @@ from durabbit.connection.connection import Connection
 from durabbit.connection.routes import Route
 from durabbit.definitions.catalog import Catalog
 from durabbit.errors import Error
+from durabbit.history.chunks import PART_WORKFLOW
 from durabbit.operations.builds import NO_NAME, Survey, quoted
 from durabbit.ports.inspection import (
     BrokerReport,
@@ -123,7 +124,8 @@ def _workers(catalog: Catalog, alive: int, served: set[Route]) -> Iterator[Check
         )
         return
     yield Check("workers", Verdict.OK, f"{counted(alive, 'worker')} alive.")
-    unknown = sorted(set(_defined(catalog)) - served)
+    # The parts of a batch go to their parent's queue.
+    unknown = sorted(each for each in set(_defined(catalog)) - served if each.name != PART_WORKFLOW)
     for queue in sorted({each.queue for each in unknown}):
         names = ", ".join(repr(each.name) for each in unknown if each.queue == queue)
         advice = f"Start one with this code and --queue {queue}."

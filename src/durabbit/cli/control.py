@@ -14,6 +14,7 @@ from durabbit.client.client import Client
 from durabbit.client.run import Run
 from durabbit.history import labels
 from durabbit.operations.resets import read_point
+from durabbit.values import Status
 
 commands = typer.Typer()
 
@@ -70,8 +71,9 @@ async def pause(client: Client, id: OptionalId = None, as_json: JsonFlag = False
     """Run no more of the code of a run, or of many, until it is resumed."""
     if (run := many.single(client, id)) is None:
         return await many.apply(client, id, BulkAction.pause(), as_json)
+    was_paused = (await run._locate_()).status == Status.PAUSED
     await run.pause()
-    return await report(run, "was paused", as_json)
+    return await report(run, "had been paused already" if was_paused else "was paused", as_json)
 
 
 @commands.command()
@@ -81,8 +83,9 @@ async def resume(client: Client, id: OptionalId = None, as_json: JsonFlag = Fals
     """Let a paused run, or many, go on."""
     if (run := many.single(client, id)) is None:
         return await many.apply(client, id, BulkAction.resume(), as_json)
+    was_running = (await run._locate_()).status == Status.RUNNING
     await run.resume()
-    return await report(run, "was resumed", as_json)
+    return await report(run, "was not paused" if was_running else "was resumed", as_json)
 
 
 @commands.command()
@@ -100,7 +103,7 @@ async def label(
     many: Many,
 ) -> None:
     """Set or remove labels of a run, or of many, open or closed."""
-    if many.replaces_id and id is not None:
+    if id is not None and await many.leaves_no_id(client, id):
         typed = [id, *(typed or ())]
         id = None
     given = arguments.pairs(typed, "label")

@@ -13,6 +13,7 @@ from durabbit.cli.starting import tell_obstacles
 from durabbit.cli.target import connected
 from durabbit.client.bulk.actions import BulkAction
 from durabbit.client.client import Client
+from durabbit.operations.control import has_had_signal
 
 commands = typer.Typer()
 
@@ -35,8 +36,8 @@ async def signal(
     many: Many,
 ) -> None:
     """Send a signal to a run, or to many."""
-    if many.replaces_id and value is None:  # With no id, each argument comes one place earlier.
-        id, name, value = None, id, name
+    if id is not None and value is None and await many.leaves_no_id(client, id):
+        id, name, value = None, id, name  # Each argument has come one place earlier.
     run, raw = many.single(client, id), arguments.payload("null" if value is None else value, "the value")
     if name is None:
         raise arguments.UsageError("give the signal's name")
@@ -45,8 +46,11 @@ async def signal(
         return
     if not force:
         await message_checks.to_run(run, "signal", name, raw)
+    what = f"was sent signal {name!r}"
+    if key and await has_had_signal(client._connection_, await run._locate_(), name.strip(), key.strip()):
+        what = f"has had signal {name!r} with this key already"
     await run.signal(name, raw, key=key)
-    await report(run, f"was sent signal {name!r}", as_json)
+    await report(run, what, as_json)
 
 
 @commands.command(cls=TakesJson)

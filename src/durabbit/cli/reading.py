@@ -16,6 +16,7 @@ from durabbit.client.client import Client
 from durabbit.client.description import PendingActivity, RunInfo
 from durabbit.client.run import Run
 from durabbit.history import events as ev
+from durabbit.machines.handle import Process
 from durabbit.values import storable
 
 _HEARTBEAT_CHARACTERS = 200
@@ -54,7 +55,7 @@ async def describe(
 @connected
 async def diagnose(client: Client, id: IdArgument, as_json: JsonFlag = False) -> None:
     """Say why a run is not moving, what in its history will hurt, and what to do."""
-    run = client.get(id)
+    run: Run[Any] = Process(client.get(id))  # It may be one, and then has more to tell.
     findings = await run.diagnose()
     if as_json:
         output.json_array(findings)

@@ -162,15 +162,29 @@ async def describe(connection: Connection, run: StoredRun, *, with_children: boo
         for started in map(ev.decode, await connection.store.events(run.run_id, run.base, 1)):
             if isinstance(started, ev.RunStarted):
                 ahead = started.not_before if (started.not_before or started.at) > connection.now() else None
-                if ahead and started.retried and not await backoffs.awaits_retry(connection, run):
-                    ahead = None
+                retry = await awaited_retry(connection, run, started)
                 info = replace(
                     info,
                     cron=str(started.cron.calendar) if started.cron else None,
-                    not_before=ahead,
-                    notes=[*notes, *(each.message for each in findings.failing_cron(started))],
+                    not_before=ahead if retry or not started.retried else None,
+                    notes=[*notes, *(each.message for each in (*retry, *findings.failing_cron(started)))],
                 )
     return info
+
+
+async def awaited_retry(
+    connection: Connection, run: StoredRun, started: ev.RunStarted
+) -> list[findings.Finding]:
+    """The finding of a run that has failed, if it is in the backoff before its next attempt."""
+    is_ahead = started.not_before and started.not_before > connection.now()
+    if not (started.retried and is_ahead and await backoffs.awaits_retry(connection, run)):
+        return []
+    error = None
+    with contextlib.suppress(UnreadableData):  # Retention, too, may have taken the failed attempt's history.
+        for ending in map(ev.decode, await connection.store.events(run.run_id, run.base - 1, 1)):
+            if isinstance(ending, ev.RunFailed):
+                error = f"{ending.failure.type}: {ending.failure.message}"
+    return [findings.failing_workflow(started.retried.attempt - 1, error)]
 
 
 async def tasks_of(connection: Connection, run_id: str) -> list[Task]:

@@ -62,7 +62,8 @@ async def findings_of(
     if run.outcome is not None:
         left = leftovers.unreceived(events)
         return [*([findings.unreceived_signals(left)] if left else []), *_set_aside(events), *hurting]
-    hurting = [*findings.failing_cron(started), *hurting]
+    retry = await description.awaited_retry(connection, run, started)
+    hurting = [*retry, *findings.failing_cron(started), *hurting]
     deadlocks = Deadlocks(connection)
     waits = await _of_waits(connection, run, tasks, deadlocks)
     if census.relatives:

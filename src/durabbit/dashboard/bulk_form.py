@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from datetime import UTC
 
 from durabbit.client.bulk.actions import BulkAction
+from durabbit.client.search import label_text
 from durabbit.client.search.filters import HeldBy, RunFilter
 from durabbit.dashboard import numbers
-from durabbit.dashboard.label_text import read_labels
 from durabbit.dashboard.messages import Composer
 from durabbit.errors import ConfigurationError, suggest
 from durabbit.operations.resets import read_point
@@ -41,7 +41,7 @@ def _signal(form: Mapping[str, str]) -> BulkAction:
 
 
 def _label_changes(form: Mapping[str, str]) -> dict[str, str | None]:
-    given = read_labels(form.get("set", ""))
+    given = label_text.read(form.get("set", ""))
     removed = dict.fromkeys(filter(None, map(str.strip, form.get("remove", "").split(","))))
     if both := sorted(removed.keys() & given.keys()):
         raise ConfigurationError(f"the label {quoted(both[0])} is both set and removed")

@@ -4,9 +4,12 @@ import contextlib
 import re
 from collections.abc import Iterator, Mapping
 from datetime import datetime, tzinfo
+from difflib import get_close_matches
 
-from durabbit.client.search import filters
+from durabbit.client.search import filters, label_text
 from durabbit.client.search.filters import FIELDS, HeldBy, RunFilter
+from durabbit.errors import ConfigurationError
+from durabbit.values import quoted
 
 NAMES = {
     "status": "Status",
@@ -33,6 +36,7 @@ HOLDS = {
     HeldBy.LOCK: "A lock",
 }
 
+_LONGEST_NAME = 50
 _TIME = re.compile(r"(?<=since: |until: )([\d:.T-]+Z)")
 
 
@@ -41,20 +45,21 @@ def typed_in(query: Mapping[str, str]) -> dict[str, str]:
     return {field: query[field] for field in FIELDS if query.get(field, "").strip()}
 
 
+def refuse_misspelt(query: Mapping[str, str]) -> None:
+    """An address with `label=` or `id-prefix=` must not give more runs than its author has meant."""
+    for name in query.keys() - FIELDS:
+        if meant := get_close_matches(name[:_LONGEST_NAME].lower(), FIELDS, n=1, cutoff=0.75):
+            raise ConfigurationError(f"there is no filter {quoted(name)}. Did you mean {meant[0]!r}?")
+
+
 def read(typed: Mapping[str, str], now: datetime, zone: tzinfo) -> RunFilter:
     """The filter that was typed. An error calls a field what the page calls it."""
     return filters.read(typed, now, zone=zone, named=lambda field: f"“{NAMES[field]}”")
 
 
-def as_typed(wanted: RunFilter, zone: tzinfo) -> dict[str, str]:
-    """Fields that give this very filter, to anybody and at any time. Its times are written in `zone`."""
-    moments = {field: value for field, value in wanted.keywords().items() if isinstance(value, datetime)}
-    return wanted.typed() | {field: each.astimezone(zone).isoformat(" ") for field, each in moments.items()}
-
-
 def label_filter(key: str, value: str) -> str:
     """What is typed to ask for one label."""
-    return RunFilter(labels={key: value}).typed()["labels"]
+    return label_text.write({key: value})
 
 
 def with_moments(words: str) -> Iterator[str | datetime]:

@@ -61,7 +61,6 @@ templates.filters.update(
 templates.globals.update(
     link=link,
     label_filter=filter_form.label_filter,
-    as_typed=filter_form.as_typed,
     FILTER_NAMES=filter_form.NAMES,
     HOLDS=filter_form.HOLDS,
     STATUSES=list(Status),

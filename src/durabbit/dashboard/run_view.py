@@ -8,13 +8,13 @@ from durabbit.client import children, description, diagnosis, interfaces, locks,
 from durabbit.client.children import Census, ChildrenInfo
 from durabbit.client.description import RunInfo
 from durabbit.client.run import Run
+from durabbit.client.search import label_text
 from durabbit.connection.connection import Connection
 from durabbit.dashboard import axis, cancellation, diagram, excerpts, processes, timeline, waits
 from durabbit.dashboard.cancellation import CancellationPath
 from durabbit.dashboard.diagram import Diagram
 from durabbit.dashboard.excerpts import Recent
 from durabbit.dashboard.fleet import Fleet
-from durabbit.dashboard.label_text import write_labels
 from durabbit.dashboard.timeline import OPEN, TimelineStep
 from durabbit.dashboard.waits import Concern, Wait
 from durabbit.diagnostics.findings import Finding
@@ -69,7 +69,7 @@ class RunView:
 
     @property
     def label_text(self) -> str:
-        return write_labels(self.info.labels)
+        return label_text.write(dict(sorted(self.info.labels.items())), "\n")
 
     @property
     def shown_waits(self) -> list[Wait]:

@@ -153,7 +153,10 @@ def _of_start(recent: Recent) -> Iterator[Wait]:
         isinstance(event, ev.RunEntered | ev.BackoffEnded) for event in recent.events
     ):
         return
-    if started.not_before and started.not_before > recent.now:
+    if started.retried and started.not_before and started.not_before > recent.now:
+        title = f"Its retry, since attempt {started.retried.attempt - 1} has failed"
+        yield Wait("timer", title, concern=Concern.TROUBLED, until=("Starts", started.not_before))
+    elif started.not_before and started.not_before > recent.now:
         title = "Its next cron tick" if started.cron else "Its start"
         failing = "".join(each.message for each in findings.failing_cron(started))
         concern = Concern.TROUBLED if failing else Concern.CALM

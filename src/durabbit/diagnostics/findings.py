@@ -18,6 +18,8 @@ class FindingKind(StrEnum):
     STALLED = "stalled"
     FAILING_ACTIVITY = "failing_activity"
     FAILING_CRON = "failing_cron"
+    FAILING_WORKFLOW = "failing_workflow"
+    FAILED_PASS = "failed_pass"
     PAUSED = "paused"
     THROTTLED = "throttled"
     SIGNAL_SET_ASIDE = "signal_set_aside"
@@ -154,6 +156,26 @@ def failing_cron(started: ev.RunStarted) -> list[Finding]:
         {"cron": str(cron.calendar), "failures": cron.failures, "last_error": error},
     )
     return [finding]
+
+
+def failing_workflow(failures: int, last_error: str | None) -> Finding:
+    cause = f" Its last error: {last_error}" if last_error else ""
+    return Finding(
+        FindingKind.FAILING_WORKFLOW,
+        f"Attempt {failures} of the run has failed, and it waits for its retry.{cause}",
+        "Mend what it depends on, or its code. Then `durabbit retry-now` ends the wait.",
+        {"failures": failures, "last_error": last_error},
+    )
+
+
+def failed_pass(state: str, error: str, *, is_subprocess: bool) -> Finding:
+    whose = "a subprocess" if is_subprocess else "the process"
+    return Finding(
+        FindingKind.FAILED_PASS,
+        f"The last pass of {whose} has failed, and it rests in state {state!r}. The latest error: {error}",
+        "Mend the cause. Then give the command again, have the process proceed, or set its state.",
+        {"state": state, "last_error": error},
+    )
 
 
 def suspect_activity(name: str, losses: int) -> Finding:

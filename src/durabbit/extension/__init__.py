@@ -22,6 +22,7 @@ from durabbit.definitions.messages import Signal
 from durabbit.definitions.options import WorkflowOptions, WorkflowSettings
 from durabbit.definitions.retries import NEVER
 from durabbit.definitions.workflow import Workflow
+from durabbit.diagnostics.findings import Finding, failed_pass
 from durabbit.extension.by_name import NamedCall
 from durabbit.extension.client_side import read_run, start_again
 from durabbit.extension.workflow_side import (
@@ -82,7 +83,7 @@ __all__ = [  # noqa: RUF022
     # In workflow code: updates that wait in line
     "end_update", "payload_of", "queue_updates", "set_aside", "take_update",
     # In a client: handles
-    "POLL_SECONDS", "Run", "SyncRun", "blocking", "checked_key",
+    "Finding", "POLL_SECONDS", "Run", "SyncRun", "blocking", "checked_key", "failed_pass",
     # In a client or a worker: operations on the store
     "Connection", "StartRequest", "StoredRun", "current_trace", "locate", "post", "read_run", "start",
     "start_again",

@@ -19,17 +19,18 @@ _CATCH_UP_SECONDS = 5
 
 
 async def read_run(
-    connection: Connection, run: store.StoredRun
+    connection: Connection, run: store.StoredRun, *, at_once: bool = False
 ) -> tuple[store.StoredRun, list[ev.Event], bool]:
     """The run as it is stored now, its history, and whether its inbox holds anything.
 
     Only its start and its marks have their large values. A live worker first gets a moment for what was
-    acknowledged before, so that a caller sees its own calls.
+    acknowledged before, so that a caller sees its own calls, unless it is read `at_once`.
     """
     loaded, deadline, pause = await _load(connection, run), time.monotonic() + _CATCH_UP_SECONDS, 0.002
     posted = loaded.run.posted
     while (
-        loaded.run.status == Status.RUNNING
+        not at_once
+        and loaded.run.status == Status.RUNNING
         and (loaded.run.taken < posted or _is_about_to_enter(loaded))
         and time.monotonic() < deadline
         and run.route in await connection.served_routes()

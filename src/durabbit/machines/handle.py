@@ -24,6 +24,7 @@ from durabbit.extension import (
     POLL_SECONDS,
     ByName,
     Codec,
+    Finding,
     Run,
     StartRequest,
     StoredRun,
@@ -65,6 +66,13 @@ class Process(Run[D], Generic[D]):
     async def snapshot(self) -> Snapshot[D]:
         """Return what the process has persisted. It needs no worker."""
         return await snapshots.take(self._connection_, await self._locate_(), self._code)
+
+    async def diagnose(self) -> list[Finding]:
+        """Why the process is not moving, such as after a failed pass, and the antipatterns in its history."""
+        return [
+            *await snapshots.failed_passes(self._connection_, await self._locate_()),
+            *await super().diagnose(),
+        ]
 
     async def command(
         self,
@@ -243,6 +251,7 @@ class SyncProcess(SyncRun[D], Generic[D]):
         """Return what the process has persisted. It needs no worker."""
         return self._call(Process[D].snapshot)
 
+    diagnose = blocking(Process.diagnose)
     command = blocking(Process.command)
     request_break = blocking(Process.request_break)
     proceed = blocking(Process.proceed)

@@ -1,12 +1,15 @@
 """Reads a process from its history."""
 
+import contextlib
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Generic, TypeVar
 
+import msgspec
+
 from durabbit import extension
-from durabbit.errors import NotFound
-from durabbit.extension import Connection, StoredRun
+from durabbit.errors import NotFound, UnreadableData
+from durabbit.extension import Connection, Finding, StoredRun
 from durabbit.extension import events as ev
 from durabbit.machines import offers
 from durabbit.machines.code import MachineCode
@@ -69,15 +72,36 @@ async def take(connection: Connection, run: StoredRun, code: MachineCode) -> Sna
     )
 
 
-async def read(connection: Connection, run: StoredRun) -> tuple[ProcessState, bool]:
+async def failed_passes(connection: Connection, run: StoredRun) -> list[Finding]:
+    """The finding of an open process that rests after a failed pass, or has a subprocess that does."""
+    with contextlib.suppress(NotFound, UnreadableData):  # It is no process, or has a finding for that.
+        process_state, _ = await read(connection, run, at_once=True)
+        for branch in process_state.branches.values():
+            if branch.status is ProcessStatus.ERROR and process_state.root.status not in ENDED:
+                state = branch.state or (
+                    branch.fork.target if branch.fork else process_state.definition.initial
+                )
+                error = "".join(process_state.errors[-1:])
+                return [extension.failed_pass(state, error, is_subprocess=branch.fork is not None)]
+    return []
+
+
+async def read(connection: Connection, run: StoredRun, *, at_once: bool = False) -> tuple[ProcessState, bool]:
     """The process state, and whether all of it rests with nothing on its way."""
-    run, events, has_inbox = await extension.read_run(connection, run)
-    process_state = ProcessState.from_history(events)
+    run, events, has_inbox = await extension.read_run(connection, run, at_once=at_once)
+    try:
+        process_state = ProcessState.from_history(events)
+    except msgspec.MsgspecError:  # A plain workflow may have an argument with the state's name.
+        raise _no_process(run) from None
     if not process_state.definition.initial and any(isinstance(each, ev.RunEntered) for each in events):
-        raise NotFound(f"run {run.id!r} is no process: {run.workflow!r} is a workflow, not a state machine")
+        raise _no_process(run)
     if run.outcome is not None:
         process_state.root.status = _CLOSED.get(Status(run.status), ProcessStatus.TERMINATED)
     asked = sum(isinstance(each, ev.UpdateRequested) - isinstance(each, ev.UpdateEnded) for each in events)
     return process_state, not (asked or has_inbox) and len(offers.at_rest(process_state)) == len(
         process_state.branches
     )
+
+
+def _no_process(run: StoredRun) -> NotFound:
+    return NotFound(f"run {run.id!r} is no process: {run.workflow!r} is a workflow, not a state machine")

@@ -128,6 +128,8 @@ async def test_a_damaged_list_of_runs_is_not_taken_for_ids(cli, idle, tmp_path, 
         (["pause", "--ids", "absent"], "cannot be read"),
         (["pause", "--all", "--rate", "0"], "--rate must be"),
         (["pause", "--all", "--job-id", " "], "--job-id must be"),
+        (["reset", "--error-type", "KeyError: 'k'"], "only the name of a class, such as 'KeyError'"),
+        (["reset", "--error-type", "KeyError in charge"], "filter by its cause"),
         (["signal", "--all"], "the signal's name"),
         (["signal", "a", "add", "1", "--all"], "either a run's id"),
         (["label", "a", "stage=held", "--all"], "KEY=VALUE"),
@@ -138,6 +140,40 @@ async def test_an_unclear_command_starts_no_job(cli, idle, arguments, cause):
     ended = await cli(*arguments)
     assert cause in ended.error(ended.status or 1)
     assert [job async for job in idle.bulk_jobs()] == []
+
+
+async def test_what_changes_nothing_is_not_told_as_done(cli, idle):
+    await tallies(idle, "abc")
+    for command, printed in [
+        (["resume", "a"], "run 'a' was not paused"),
+        (["pause", "a"], "run 'a' was paused"),
+        (["pause", "a"], "run 'a' had been paused already"),
+        (["resume", "--all"], "1 run resumed, 2 refused"),
+        (["pause", "b"], "run 'b' was paused"),
+        (["pause", "--all"], "2 runs paused, 1 refused"),
+        (["signal", "a", "add", "1", "--key", "k"], "run 'a' was sent signal 'add'"),
+        (["signal", "a", "add", "2", "--key", "k"], "run 'a' has had signal 'add' with this key already"),
+        (["signal", "--all", "add", "3", "--key", "k"], "2 runs signalled, 1 refused"),
+    ]:
+        assert (await cli(*command)).succeeded() == f"{printed}\n"
+
+
+async def test_a_run_id_takes_the_place_of_the_id_or_goes_with_it(cli, idle):
+    run, _ = await tallies(idle, "ab")
+    flag = "--run-id", (await run.describe()).run_id
+    for command in ["label", "x=1"], ["label", "a", "y=2"], ["signal", "add", "1"], ["signal", "a", "finish"]:
+        (await cli(*command, *flag, *["--force"] * (command[0] == "signal"))).succeeded()
+    assert (await run.describe()).labels == {"x": "1", "y": "2"}
+    assert (await kinds(run)).count("signal_received") == 2
+
+
+async def test_a_job_id_is_for_the_times_as_they_were_typed(cli, idle):
+    await tallies(idle, "a")
+    command = "label", "day=1", "--job-id", "daily", "--since"
+    assert (await cli(*command, "2h ago")).succeeded() == "1 run labelled\n"
+    assert "started already" in (await cli(*command, " 2H  ago")).err
+    for other in "3h ago", "2020-01-01":
+        assert "another action or selection" in (await cli(*command, other)).error()
 
 
 async def test_with_no_key_it_still_stops_many_runs(cli, monkeypatch):

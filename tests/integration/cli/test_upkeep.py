@@ -132,5 +132,6 @@ async def test_stalled_unknown_and_overdue_work_is_found(cli, idle, monkeypatch)
         status, problems = await doctor(cli, shop.__name__, "sqlite:///durabbit.db")
     assert status == 0
     assert re.search("warning workers: No worker knows .*'tally'.* on queue 'default'", problems)
+    assert "durabbit.batch" not in problems
     assert "warning runs: 1 run stalled" in problems
     assert "warning backlog: 'tally' on queue 'default' has a backlog of 1, which has waited" in problems

@@ -24,9 +24,20 @@ async def finished(env):
     return await env.get_bulk_job((await anext(env.bulk_jobs())).id).wait()
 
 
+async def test_a_misspelt_filter_does_not_widen_the_choice(visitor):
+    for address, meant in [
+        ("bulk?act=terminate&status=running&label=a%3Db", "labels"),
+        ("?stauts=failed", "status"),
+        ("?Id-Prefix=a", "id_prefix"),
+        ("overview?workflows=a", "workflow"),
+    ]:
+        page = await visitor.open(address)
+        assert page.status == 400 and f"Did you mean '{meant}'?" in page.text
+
+
 async def test_an_empty_filter_needs_its_word_and_spares_what_starts_after_the_dry_run(env, start, visitor):
     seen = await start(shop.sleeper, "seen")
-    page = await visitor.open("bulk?act=terminate&status=+&stauts=failed")
+    page = await visitor.open("bulk?act=terminate&status=+&utm_source=mail")
     of_today = await visitor.open("bulk?act=pause&until=tomorrow")
     assert "1 running" in page.part("accepted")
     await env.advance(1)

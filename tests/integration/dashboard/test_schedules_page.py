@@ -1,3 +1,5 @@
+import tenacity
+
 from durabbit.dashboard.pages import schedules
 from tests.integration.dashboard import shop
 
@@ -40,6 +42,19 @@ async def test_a_failing_schedule_says_so_and_its_firings_lead_to_their_runs(env
         assert f"{firing.scheduled_at:%Y-%m-%d %H:%M:%S} UTC failed" in page.rows[0]
     assert recent[-1].id in (await visitor.open(page.link("<time"))).text
     assert (await visitor.open(page.link("reader"))).ids == [each.id for each in reversed(recent)]
+
+
+async def test_a_run_that_waits_for_its_retry_shows_its_failure(start, visitor, tmp_path):
+    hourly = tenacity.Retrying(wait=tenacity.wait_fixed(3600))
+    run = await start(shop.reader, "retried", str(path := tmp_path / "file"), retry=hourly)
+    [finding] = await run.diagnose()
+    assert (finding.kind, finding.evidence["failures"]) == ("failing_workflow", 1)
+    assert "FileNotFoundError" in finding.message and (await run.describe()).notes == [finding.message]
+    assert "Its retry, since attempt 1 has failed" in (await visitor.open("")).rows[0]
+    assert "FileNotFoundError" in (await visitor.open("run?id=retried")).text
+    path.touch()
+    await run.retry_now()
+    assert await run.diagnose() == []
 
 
 async def test_a_failing_cron_workflow_shows_on_each_page(env, start, visitor):

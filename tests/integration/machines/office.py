@@ -7,9 +7,11 @@ import durabbit
 app = durabbit.App("an_office")
 
 
-@app.activity
+@app.activity(retry=None)
 async def note(data: list[str]) -> list[str]:
     info = durabbit.activity_info()
+    if info.payload == 13:
+        raise ValueError("that is unlucky")
     return [*data, f"{info.actor} gave {info.payload}"]
 
 

@@ -38,6 +38,15 @@ async def test_a_command_moves_a_process_and_a_snapshot_shows_it(cli, process):
     ]
 
 
+async def test_a_failed_pass_is_a_finding_until_one_succeeds(cli, process):
+    (await cli("command", "p", "submit", "13", "--actor", "ada")).error()
+    [finding] = (await cli("diagnose", "p", "--json")).json()
+    assert finding["kind"] == "failed_pass" and "that is unlucky" in finding["message"]
+    await process.command("submit", 1, actor="ada")
+    for id in "p", "plain":
+        assert (await cli("diagnose", id, "--json")).json() == []
+
+
 async def test_a_process_is_steered_by_hand(cli, process):
     assert (await cli("set-state", "p", "Review", "--no-actions", "--json")).json()["data"] == []
     assert (await cli("break", "p")).succeeded() == "run 'p' was asked for a break\n"

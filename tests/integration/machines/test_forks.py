@@ -158,6 +158,8 @@ async def test_a_failure_in_a_subprocess_leaves_the_parent_alone(kit):
         snapshot = await process.snapshot()
         assert (snapshot.status, len(snapshot.errors)) == ("idle", 2)
         assert branches(snapshot) == [("legal", "error", ["review", "legal"])]
+        [finding] = await process.diagnose()
+        assert (finding.kind, finding.evidence["state"]) == ("failed_pass", "legal")
 
 
 async def test_a_subprocess_has_its_own_checkpoint(kit):

@@ -324,11 +324,9 @@ def test_a_form_is_read_as_people_type_it_and_a_filter_survives_text_and_json():
         "since": NOON.replace(hour=0),
         "held_by": "no_worker",
     }
-    assert (
-        filters.read(wanted.typed())
-        == msgspec.json.decode(msgspec.json.encode(wanted), type=RunFilter)
-        == wanted
-    )
+    assert msgspec.json.decode(msgspec.json.encode(wanted), type=RunFilter) == wanted
+    for each in wanted, RunFilter(until=NOON):
+        assert filters.read(each.typed()).keywords() == each.keywords()
     assert wanted and not filters.read({"workflow": " ", "labels": ","})
 
 

@@ -3,7 +3,6 @@
 import asyncio
 import hashlib
 from collections.abc import Iterable, Mapping
-from datetime import datetime
 from typing import Any, Protocol, TypeAlias
 
 from durabbit.client.bulk import families
@@ -87,11 +86,7 @@ class Matching(Selection):
     def __init__(self, connection: Connection, wanted: RunFilter, rule: type[Rule]) -> None:
         self._wanted = wanted
         typed = wanted.typed()
-        # A time such as "2h ago" is another when the request is repeated.
-        request = {
-            name: isinstance(each, datetime) or typed[name] for name, each in wanted.keywords().items()
-        }
-        request["labels"] = str(sorted(wanted.labels.items()))
+        request = typed | wanted.as_given | {"labels": str(sorted(wanted.labels.items()))}
         words = ", ".join(f"{name}: {text}" for name, text in typed.items()) or "all runs"
         super().__init__(connection, rule, words, request)
 

@@ -1,15 +1,15 @@
 """What runs must match to be listed, counted or changed in bulk, as programs give it and people type it."""
 
-import csv
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from datetime import UTC, date, datetime, timedelta, tzinfo
 from enum import StrEnum
 from typing import Any, TypeAlias, TypedDict
 
-from msgspec import Struct, structs
+from msgspec import Struct
 
 from durabbit import times
+from durabbit.client.search import label_text
 from durabbit.definitions import options
 from durabbit.definitions.alone import Startable
 from durabbit.definitions.definition import Definition
@@ -23,7 +23,6 @@ Time: TypeAlias = datetime | date | timedelta | str
 _SPANS = (("since", "until"), ("closed_since", "closed_until"))
 _EARLIEST, _LATEST = datetime(1970, 1, 2, tzinfo=UTC), datetime(9000, 1, 1, tzinfo=UTC)
 _MAX_TIME_CHARACTERS = 200
-_MAX_LABELS_BYTES = 2**16
 
 
 class HeldBy(StrEnum):
@@ -76,9 +75,11 @@ class RunFilter(Struct, frozen=True, kw_only=True, omit_defaults=True):
     held_by: HeldBy | None = None
     waits_on: str | None = None
     """A queue, or `QUEUE/NAME` for one of its workflows or activities."""
+    as_given: dict[str, str] = {}
+    """Its times as they were written. "2h ago" is the same request later, and another time."""
 
     def __bool__(self) -> bool:
-        return any(structs.astuple(self))
+        return bool(self.keywords())
 
     @property
     def is_about_errors(self) -> bool:
@@ -92,14 +93,14 @@ class RunFilter(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     def keywords(self) -> dict[str, Any]:
         """The filters that are set, as `Client.list` takes them."""
-        return {name: value for name, value in structs.asdict(self).items() if value}
+        return {name: value for name in FIELDS if (value := getattr(self, name))}
 
-    def typed(self) -> dict[str, str]:
-        """The filters that are set, as text that `read` turns into this filter again."""
-        return {name: _text_of(value) for name, value in self.keywords().items()}
+    def typed(self, zone: tzinfo = UTC) -> dict[str, str]:
+        """The filters that are set, as text that `read` turns into this filter again. Times are in `zone`."""
+        return {name: _text_of(name, value, zone) for name, value in self.keywords().items()}
 
 
-FIELDS: tuple[str, ...] = RunFilter.__struct_fields__
+FIELDS: tuple[str, ...] = tuple(Filters.__annotations__)
 
 
 def checked(
@@ -130,7 +131,8 @@ def checked(
             raise times.UnclearTime(
                 f"{named(last)} '{given[last]}' is before {named(first)} '{given[first]}'"
             )
-    return RunFilter(**found)
+    written = {field: " ".join(str(given[field]).lower().split()) for field in found.keys() - _CHECKS}
+    return RunFilter(**found, as_given=written)
 
 
 def read(
@@ -146,32 +148,15 @@ def read(
     """
     given: dict[str, object] = {field: typed[field] for field in FIELDS if typed.get(field, "").strip()}
     if "labels" in given:
-        line = identifier(typed["labels"], named("labels"), max_bytes=_MAX_LABELS_BYTES)
-        given["labels"] = _pairs(next(csv.reader([line], skipinitialspace=True)))
+        given["labels"] = label_text.read(typed["labels"], named("labels"))
     return checked(given, now, zone=zone, named=named)
 
 
-def _pairs(typed: Iterable[str]) -> dict[str, str]:
-    found: dict[str, str] = {}
-    for pair in filter(str.strip, typed):
-        key, equals, value = map(str.strip, pair.partition("="))
-        if not key or not equals:
-            raise ConfigurationError(
-                f"labels are written key=value, with commas between them, not {quoted(pair)}"
-            )
-        if found.setdefault(key, value) != value:
-            raise ConfigurationError(f"the label {key!r} is given twice, and a run has one value for it")
-    return found
-
-
-def _text_of(value: object) -> str:
-    if isinstance(value, dict):
-        pairs = (f"{key}={each}" for key, each in value.items())
-        return ", ".join(
-            '"{}"'.format(pair.replace('"', '""')) if "," in pair or pair[0] == '"' else pair
-            for pair in pairs
-        )
-    return value.isoformat().replace("+00:00", "Z") if isinstance(value, datetime) else str(value)
+def _text_of(field: str, value: object, zone: tzinfo) -> str:
+    if isinstance(value, datetime):  # An end with no fraction would be read as all of its second.
+        exactly = "microseconds" if field.endswith("until") else "auto"
+        return value.astimezone(zone).isoformat(timespec=exactly).replace("+00:00", "Z")
+    return label_text.write(value) if isinstance(value, dict) else str(value)
 
 
 def _moment(value: object, what: str, now: datetime, zone: tzinfo | None, is_end: bool) -> datetime:
@@ -184,7 +169,7 @@ def _moment(value: object, what: str, now: datetime, zone: tzinfo | None, is_end
             )
         return min(max(value, _EARLIEST), _LATEST).astimezone(UTC)
     if isinstance(value, date | str) and len(text := str(value)) <= _MAX_TIME_CHARACTERS:
-        return times.moment(text, what, zone=zone, end_of_day=is_end, now=now)
+        return times.bound(text, what, zone=zone, is_end=is_end, now=now)
     raise ConfigurationError(
         f"{what} must be a datetime, a date, a timedelta or a time such as '2h ago', not {quoted(value)}"
     )
@@ -196,7 +181,13 @@ def _workflow(value: object, what: str) -> str:
 
 def _error_type(value: object, what: str) -> str:
     is_class = isinstance(value, type) and issubclass(value, BaseException)
-    return identifier(getattr(value, "__name__", None) if is_class else value, what)
+    name = identifier(getattr(value, "__name__", None) if is_class else value, what)
+    if len(words := re.split(r": | +in +", name, flags=re.IGNORECASE)) > 1:
+        raise ConfigurationError(
+            f"{what} takes only the name of a class, such as {quoted(words[0])}, not {quoted(name)}. "
+            "For an error from one place, filter by its cause."
+        )
+    return name
 
 
 def _cause(value: object, what: str) -> str:

@@ -78,6 +78,7 @@ async def _asked_for(visit: Visit) -> _Choice:
         ids = {each.run_id: each.id for each in await connection.store.entries_of(connection.app, run_ids)}
         # A run that has been deleted meanwhile is left for the dry run to refuse.
         return _Choice([(ids.get(each, each), each) for each in run_ids], RunFilter())
+    filter_form.refuse_misspelt(query)
     now = ev.moment(await connection.store.now())
     wanted = filter_form.read(query, now, visit.zone)
     until = min(wanted.until or now, now)

@@ -22,6 +22,7 @@ async def show(visit: Visit) -> Response:
     typed = {field: text for field, text in filter_form.typed_in(visit.query).items() if field in _FIELDS}
     fleet, now = await Fleet.read(connection), connection.now()
     try:
+        filter_form.refuse_misspelt(visit.query)
         wanted = filter_form.read(typed, now, visit.zone)
         found = await overview.read(connection, wanted, visit.zone)
     except ConfigurationError as error:

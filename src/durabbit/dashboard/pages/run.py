@@ -9,9 +9,9 @@ from starlette.responses import Response
 
 from durabbit.client import description
 from durabbit.client.run import Run
+from durabbit.client.search import label_text
 from durabbit.dashboard import excerpts, messages, run_view
 from durabbit.dashboard.guard import Form
-from durabbit.dashboard.label_text import read_labels
 from durabbit.dashboard.messages import Composer
 from durabbit.dashboard.visits import Visit, once_key, redirect
 from durabbit.errors import ConfigurationError, Error, NotFound, RunClosed, Unavailable, UnreadableData
@@ -161,7 +161,7 @@ async def _control(run: Run[Any], action: str, form: Form) -> str:
         case "retry":
             return "retry" if await _retry(run, form) else "no_retry"
         case "label":  # Only what was edited, since the code may have changed others meanwhile.
-            old, new = read_labels(form.get("was", "")), read_labels(form.get("labels", ""))
+            old, new = label_text.read(form.get("was", "")), label_text.read(form.get("labels", ""))
             if changes := {key: new.get(key) for key in old | new if old.get(key) != new.get(key)}:
                 stored, changes = await run._locate_(), checked_changes(changes, {})
                 await labelling.label(run._connection_, stored, changes, key=once_key(form))

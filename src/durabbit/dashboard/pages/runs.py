@@ -17,6 +17,7 @@ async def show(visit: Visit) -> Response:
     connection, typed = await visit.connection(), filter_form.typed_in(visit.query)
     fleet, now = await Fleet.read(connection), connection.now()
     try:
+        filter_form.refuse_misspelt(visit.query)
         wanted = filter_form.read(typed, now, visit.zone)
         runs = await run_list.read(connection, wanted, visit.query.get("page") or None, fleet)
     except ConfigurationError as error:

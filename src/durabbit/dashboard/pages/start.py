@@ -11,13 +11,13 @@ from starlette.responses import Response
 
 from durabbit.client import interfaces
 from durabbit.client.client import Client
+from durabbit.client.search import label_text
 from durabbit.connection import routes
 from durabbit.connection.routes import Route
 from durabbit.connection.task_specs import Choice
 from durabbit.dashboard import forms
 from durabbit.dashboard.forms import Control, WrongFields
 from durabbit.dashboard.guard import Form
-from durabbit.dashboard.label_text import read_labels
 from durabbit.dashboard.visits import Visit, once_key, redirect
 from durabbit.definitions.interfaces import Parameter
 from durabbit.definitions.workflow import Workflow
@@ -93,7 +93,7 @@ async def _start(visit: Visit, form: Form) -> tuple[str, str]:
     id = form.get("id", "").strip() or workflow._settings_.id or f"{workflow.name[:100]}-{key[:32]}"
     # Whatever the decorator says, a form replaces no run, and a repeat of it makes no second one.
     options: dict[str, Any] = {"id": id, "if_running": "fail", "if_closed": "fail"}
-    if labels := read_labels(form.get("labels", "")):
+    if labels := label_text.read(form.get("labels", "")):
         options["labels"] = workflow._settings_.labels | labels
     if delay := form.get("delay", "").strip():
         options["delay"] = forms.duration(delay, "the delay") or None
