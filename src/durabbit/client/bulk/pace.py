@@ -6,7 +6,8 @@ _PAGE = 50
 _PAGES_A_SECOND = 10
 _MOST_PAGES = 4000
 """It keeps a job's history short of the length at which a run is told to continue as new."""
-_REST = 1.5
+_REST = 2
+"""Times the work. The runs that a page has repaired need some of the rest, and live runs must keep half."""
 _LONGEST_REST = 5.0
 
 
