@@ -182,6 +182,8 @@ class Worker:
         await connection.flush(_LAST_RECORDS_SECONDS)  # A start may name this worker as its holder.
         await self.workflows.drain(_LAST_RECORDS_SECONDS)
         await self.activities.drain(grace_ends, _LAST_RECORDS_SECONDS)
+        self.workflows.hurry()
+        await self.activities.release_rest(_LAST_RECORDS_SECONDS)
         await self.workflows.drain(_LAST_RECORDS_SECONDS)
 
     async def _halt(self) -> None:

@@ -1,10 +1,13 @@
 import asyncio
 import contextlib
+from types import SimpleNamespace
 
 import pytest
 
 import durabbit
+from durabbit.worker import worker
 from durabbit.worker.workflows.queries import Queries
+from durabbit.worker.workflows.worker import WorkflowWorker
 from tests.integration.harmful_runs import killers
 from tests.support.waiting import becomes, eventually, reaches
 from tests.support.workers import worker_of
@@ -168,3 +171,92 @@ async def test_a_record_that_lands_again_after_its_trial_counts_as_no_death(embe
             assert (await suspects.trials(stored)).deaths == 1
         await keep_reply(*unanswered[0])
         assert (await suspects.trials(stored)).deaths == 0
+
+
+class TestALongLineOfTrials:
+    """The test holds the seat for trials, as the suspects of a dead worker would."""
+
+    @pytest.fixture(autouse=True)
+    def every_query_is_tried(self, monkeypatch):
+        async def always(*arguments):
+            return True
+
+        monkeypatch.setattr(Queries, "_needs_trial", always)
+
+    @pytest.fixture
+    def shop(self, embedded):
+        shop = SimpleNamespace(app=embedded.app(), state=durabbit.Query("state", int))
+        shop.charges, shop.may_end = [], asyncio.Event()
+
+        @shop.app.activity
+        async def charge() -> int:
+            shop.charges.append(durabbit.activity_info().attempt)
+            await shop.may_end.wait()
+            return 7
+
+        @shop.app.workflow
+        async def order() -> int:
+            shop.state.handle(lambda: 0)
+            return await charge()
+
+        shop.order = order
+        return shop
+
+    async def line_up(self, shop, client):
+        run = await client.start(shop.order.options(id="order"))
+        await eventually(lambda: shop.charges)
+        await (seat := worker_of(client).workflows._stepper.suspects.seat).take()
+        asking = asyncio.create_task(run.query(shop.state))
+        await eventually(lambda: seat._line)
+        asking.cancel()
+        return run, seat
+
+    async def test_a_result_is_stored_while_its_run_waits(self, shop):
+        async def is_stored():
+            return (await run._locate_()).posted
+
+        async with shop.app.worker() as client:
+            run, seat = await self.line_up(shop, client)
+            shop.may_end.set()
+            await eventually(is_stored)
+            seat.leave()
+            assert await run.result() == 7
+
+    async def test_a_worker_that_stops_sends_the_line_away_and_loses_no_result(
+        self, shop, monkeypatch, caplog
+    ):
+        async def halt(workflows):
+            abandoned.extend(workflows._busy)
+            await really_halt(workflows)
+
+        abandoned, really_halt = [], WorkflowWorker.halt
+        monkeypatch.setattr(WorkflowWorker, "halt", halt)
+        monkeypatch.setattr(worker, "_LAST_RECORDS_SECONDS", 1)
+        async with shop.app.worker() as client:
+            await self.line_up(shop, client)
+            shop.may_end.set()
+        assert not abandoned
+        async with shop.app.worker() as client:
+            assert await client.get("order").result() == 7
+        assert shop.charges == [1]
+        assert "failed" not in caplog.text
+
+    async def test_a_result_does_not_wait_for_a_slow_step_beyond_the_grace_period(self, shop, monkeypatch):
+        async def for_ever(*arguments):
+            is_busy.set()
+            await asyncio.Event().wait()
+
+        is_busy = asyncio.Event()
+        monkeypatch.setattr(worker, "_LAST_RECORDS_SECONDS", 1)
+        async with shop.app.worker(grace=0.1) as client:
+            run = await client.start(shop.order.options(id="order"))
+            await eventually(lambda: shop.charges)
+            monkeypatch.setattr(worker_of(client).workflows._queries, "answer", for_ever)
+            asking = asyncio.create_task(run.query(shop.state))
+            await is_busy.wait()
+            asking.cancel()
+            shop.may_end.set()
+            await eventually(lambda: any(run.results for run in worker_of(client).workflows._busy.values()))
+        async with shop.app.worker() as client:
+            assert await client.get("order").result() == 7
+        assert shop.charges == [1]

@@ -188,11 +188,14 @@ class ActivityWorker:
         self.executor.give_notice()
 
     async def drain(self, grace_ends: float, last_records: float) -> None:
-        """Let attempts finish until the loop's time is `grace_ends`, and then stop and release the rest."""
+        """Let attempts finish until the loop's time is `grace_ends`."""
         await self._fetching.drain(last_records)
         if attempts := len(self.running):
             log.info("stopping: %d running attempts have %g s to finish", attempts, self._settings.grace)
         await self._wait_until_closed(max(grace_ends - asyncio.get_running_loop().time(), 0.001))
+
+    async def release_rest(self, last_records: float) -> None:
+        """Stop and release the attempts that still run, and wait for every outcome to be recorded."""
         for claim in self.running:
             claim.stop(Stop.SHUTDOWN, "shutdown")
         await self._wait_until_closed(last_records)

@@ -55,6 +55,7 @@ class CachedRun:
     """Whether an offer of it has failed, so that its next step is not offered again."""
     seats: dict[str, Seats] = field(default_factory=dict)
     """Where it has a seat, by what for."""
+    waits_for_seat: bool = False
     recording: Sequence[TaskResult] = ()
     """The results in the step that is under way."""
 
@@ -84,6 +85,18 @@ class CachedRun:
         if self.execution:
             return log_of(self.execution.instance, self.run_id)
         return RunLog(fields_of(stored.id, self.run_id, None))
+
+    def decline_results(self) -> None:
+        """Send the results that wait for its next step to its inbox, which outlives this worker."""
+        results, self.results = self.results, []
+        for result in results:
+            result.answer(False)
+
+    def drop_news(self) -> None:
+        """Forget what it was to be served for. The sweeper and the senders of queries bring that again."""
+        self.decline_results()
+        self.queries = []
+        self.adopted = self.woken = False
 
     def leave_seats(self) -> None:
         """Give up every seat that it has."""

@@ -7,6 +7,10 @@ from collections import deque
 _CEILINGS = (2**18, 2**20, 2**22, 2**24, math.inf)
 
 
+class NoSeat(Exception):
+    """Raised in place of a wait for a seat, once the worker has no time left for that."""
+
+
 class Seats:
     """A semaphore that can also be tried. Those who wait are served in order."""
 
@@ -15,6 +19,7 @@ class Seats:
         """The bytes that one seat is good for."""
         self._free = count
         self._line: deque[asyncio.Future[None]] = deque()
+        self._is_closed = False
 
     def try_take(self) -> bool:
         """Take a seat if one is free."""
@@ -26,11 +31,13 @@ class Seats:
         """Wait for a seat, and take it."""
         if self.try_take():
             return
+        if self._is_closed:
+            raise NoSeat
         self._line.append(turn := asyncio.get_running_loop().create_future())
         try:
             await turn
         except asyncio.CancelledError:
-            if not turn.cancelled():
+            if not (turn.cancelled() or turn.exception()):
                 self.leave()
             raise
 
@@ -42,6 +49,13 @@ class Seats:
                 return
         self._free += 1
 
+    def close_line(self) -> None:
+        """Send away those who wait, now and later."""
+        self._is_closed = True
+        while self._line:
+            if not (turn := self._line.popleft()).done():
+                turn.set_exception(NoSeat())
+
 
 class Budget:
     """Seats for each class of size, so that work waits only for work of about its own weight.
@@ -50,8 +64,8 @@ class Budget:
     """
 
     def __init__(self, size: int) -> None:
-        self._classes = [Seats(max(int(size // ceiling), 1), ceiling) for ceiling in _CEILINGS]
+        self.classes = [Seats(max(int(size // ceiling), 1), ceiling) for ceiling in _CEILINGS]
 
     def seats_for(self, size: int) -> Seats:
         """Those for work of this many bytes."""
-        return next(seats for seats in self._classes if size <= seats.ceiling)
+        return next(seats for seats in self.classes if size <= seats.ceiling)

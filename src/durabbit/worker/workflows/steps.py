@@ -206,8 +206,19 @@ class Stepper:
     async def sit(self, run: CachedRun, purpose: str, seats: Seats) -> None:
         """Take a seat for the run, which is parked from now on."""
         self._lines.park(run)
-        await seats.take()
+        if not seats.try_take():
+            run.decline_results()
+            run.waits_for_seat = True
+            try:
+                await seats.take()
+            finally:
+                run.waits_for_seat = False
         run.seats[purpose] = seats
+
+    def close_lines(self) -> None:
+        """Let no run wait for a seat any more."""
+        for seats in (*self._loads.classes, *self._steps.classes, self._retry_seat, self.suspects.seat):
+            seats.close_line()
 
     async def sit_to_load(self, run: CachedRun, size: int) -> None:
         """Take a seat for reading this many bytes."""

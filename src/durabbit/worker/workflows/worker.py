@@ -31,10 +31,11 @@ ready       Its results may not, and are declined.       released
 ready       Its step is long or heavy, or is held back.  in a task, which takes the rest of it
 ready       It has large values.                         the same
 in a task   It needs a seat, or is contended.            the same, but parked: its line goes on
+in a task   It waits for a seat, and has results.        the same, and they are declined
 in a task   The task ends, and results may skip.         committing
 in a task   The task ends otherwise.                     released
 committing  The store answers.                           released
-any         An unexpected error drops its news.          absent, until the sweeper finds it
+any         An error or a stop drops its news.           absent, until the sweeper finds it
 released    It has more results.                         ready
 released    It has other news.                           in line
 released    It has none, and is loaded.                  idle
@@ -73,6 +74,7 @@ from durabbit.worker.workflows.cached_run import CachedRun
 from durabbit.worker.workflows.commit import StepCommit
 from durabbit.worker.workflows.inquiries import Inquiries
 from durabbit.worker.workflows.queries import Queries
+from durabbit.worker.workflows.seats import NoSeat
 from durabbit.worker.workflows.steps import STALLS, Begun, Crowded, Stepper
 
 MAX_CACHED_BYTES = 128 * 2**20
@@ -126,6 +128,7 @@ class WorkflowWorker:
         """When the latest offers were accepted."""
         self._tasks = Background()
         self._all_idle = asyncio.Event()
+        self._is_hurrying = False
         self._contention_check: asyncio.TimerHandle | None = None
 
     # News
@@ -205,13 +208,18 @@ class WorkflowWorker:
         elif (run := self._busy.get(result.run_id)) is None:
             result.answer(False)
             return
-        elif run.execution is None and (run in self._lines.parked or self._lines.is_waiting(run)):
-            result.answer(False)  # It would hold its lease and its bytes for long.
+        elif self._would_wait_long(run):
+            result.answer(False)  # It would hold its lease and its bytes, and be lost with this worker.
             return
         elif self._lines.is_waiting(run):
             self._lines.leave(run)
             self._make_ready(run)
         run.results.append(result)
+
+    def _would_wait_long(self, run: CachedRun) -> bool:
+        if run.waits_for_seat or self._is_hurrying:
+            return True
+        return run.execution is None and (run in self._lines.parked or self._lines.is_waiting(run))
 
     # For those who bring news
 
@@ -278,6 +286,13 @@ class WorkflowWorker:
                     run.woken = False
                     self._release(run)
                     self._connection.notifier.publish(RunReady(run.run_id, route, 0, run.priority, run.key))
+
+    def hurry(self) -> None:
+        """Let no result wait for a step, and no run for a seat, since the grace period is over."""
+        self._is_hurrying = True
+        self._stepper.close_lines()
+        for run in self._busy.values():
+            run.decline_results()
 
     async def drain(self, timeout: float) -> None:
         """Wait until it is idle, for at most this long."""
@@ -461,14 +476,14 @@ class WorkflowWorker:
         self._stepper.unload(run)
         if isinstance(error, Crowded):
             run.woken = True
+        elif isinstance(error, NoSeat):
+            run.drop_news()
         # If a step from memory would stall, the step from the store that follows meets that, and records it.
         elif not (isinstance(error, STALLS) and (run.adopted or run.recording)):
             log.error(
                 "a step of run %s failed; the sweeper will take it up again", run.run_id, exc_info=error
             )
-            # Its news might only raise the same error again.
-            run.recording, run.results, run.queries = [*run.recording, *run.results], [], []
-            run.adopted = run.woken = False
+            run.drop_news()  # It might only raise the same error again.
         if self._busy.get(run.run_id) is run:
             self._release(run)
 
