@@ -56,7 +56,7 @@ help:
 	@echo "make test           lint, then every test, on private servers (PYTEST_ARGS=...)"
 	@echo "make simulate       100,000 seeds of simulated faults, on all cores (SIMULATE_ARGS=...)"
 	@echo "make chaos          10,000 runs on servers that are killed, a cluster, a failover (CHAOS_ARGS=...)"
-	@echo "make bench          durabbit beside its peers, about half an hour (BENCH_ARGS=...)"
+	@echo "make bench          durabbit beside its peers, about twenty minutes (BENCH_ARGS=...)"
 
 demo: .venv-demo/.installed
 	$(call activate,.venv-demo) python examples/demo.py
