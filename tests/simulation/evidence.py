@@ -18,7 +18,7 @@ from durabbit.ports import store as port
 from durabbit.ports.locks import LockRequest
 from tests.simulation import contenders
 from tests.simulation.fleet import Fleet
-from tests.simulation.ledger import Began, Called, Disturbed, Ended, Leased, Told
+from tests.simulation.ledger import Began, Called, Disturbed, Ended, Leased, Told, Tried
 from tests.simulation.rules.common import ROUNDING, plain
 
 _PAGE = 500
@@ -129,6 +129,15 @@ class Evidence:
         began = effect.began
         return [
             each for each in self.disturbances if each.covers(began.process, began.at - self.lease, until)
+        ]
+
+    def lost_trials(self, run_id, until):
+        """The trials of a run whose workers a fault has met since."""
+        return [
+            trial
+            for trial in self.entries
+            if isinstance(trial, Tried) and trial.run_id == run_id and trial.at <= until
+            if any(each.covers(trial.worker, trial.at, until) for each in self.disturbances)
         ]
 
     def may_have_lost_lease(self, effect, until):

@@ -12,7 +12,7 @@ from durabbit.connection.batcher import MAX_ITEMS
 from durabbit.connection.connection import Connection
 from durabbit.connection.task_specs import Choice, CloseTask, TaskSpec
 from durabbit.diagnostics import findings
-from durabbit.errors import AlreadyStarted, NotFound, RunClosed, RunOpen
+from durabbit.errors import AlreadyStarted, NotFound, RunClosed, RunOpen, UnreadableData
 from durabbit.history import events as ev
 from durabbit.history import leftovers
 from durabbit.history.relatives import Relatives
@@ -193,4 +193,9 @@ class Children:
             await close(self._connection, run, f"its parent {self._spec.id!r} has ended", self._spec.trace)
         except (StillStarting, AlreadyStarted, NotFound):
             return task is None
+        except UnreadableData:
+            left = {each.id for each in await self._connection.store.tasks(self._run_id)}
+            if task is None or task.id in left:
+                raise
+            return False  # Its own task has just ended, and the large values of its call went with that.
         return True

@@ -76,3 +76,33 @@ async def test_no_point_of_a_history_lets_it_past_another_holder(timeless):
             assert not [each for pair in times for each in pair if reset_at < each < reset_at + 5]
             assert times[1][1] >= reset_at + 5
             assert await line(env) == []
+
+
+async def test_locks_that_were_held_side_by_side_make_no_deadlock(timeless, calls):
+    @timeless.activity(retry=attempts(1))
+    async def work() -> None:
+        calls.append("work")
+        if len(calls) == 1:
+            raise ValueError("broken")
+
+    @timeless.workflow
+    async def both() -> None:
+        async def later():
+            await asyncio.sleep(1)
+            await work()
+
+        await asyncio.gather(visitor._function_(10, "gate"), visitor._function_(10, "door"), later())
+
+    async with environment(timeless) as env:
+        with pytest.raises(durabbit.WorkflowFailed):
+            await (run := await env.start(both.options(id="both"))).result()
+        other = await started(env, "held", holder, ["door", "gate"], id="other")
+        run = await run.reset()
+        await env.advance(0)
+        await other.signal(go)
+        await env.advance(0)
+        assert [await line(env), await line(env, "gate")] == [["other", "both"], ["both", "other"]]
+        await other.signal(go)
+        await env.advance(HOUR)
+        assert [(await each.describe()).status for each in (other, run)] == ["completed"] * 2
+        assert (calls, await line(env), await line(env, "gate")) == (["work"] * 2, [], [])

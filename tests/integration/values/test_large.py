@@ -14,6 +14,7 @@ from msgspec import Raw
 import durabbit
 from durabbit.connection.outbox import Outbox
 from durabbit.history import events as ev
+from durabbit.operations import taken_ids
 from durabbit.testing import environment, replay
 from durabbit.worker.activities import slots
 from durabbit.worker.workflows import loading
@@ -431,3 +432,38 @@ async def test_a_value_past_the_readers_limit_is_refused_unread(app, stack):
         with pytest.raises(durabbit.UnreadableData, match="max_payload is 50,000"):
             await reader.get("echo").result()
         assert not reads
+
+
+async def test_a_childs_start_may_end_while_its_closed_parent_compares_its_arguments(
+    app, monkeypatch, caplog
+):
+    async def compare_in_turn(*arguments):
+        """The child's own task comes first, and ends before the parent's closing goes on."""
+        comparisons.append(arguments)
+        if len(comparisons) == 1:
+            await eventually(lambda: len(comparisons) > 1)
+        else:
+            await eventually(lambda: has_tasks(1))
+        return await compare(*arguments)
+
+    async def has_tasks(count):
+        return len(await client._connection_.store.tasks((await run._locate_()).run_id)) == count
+
+    @app.workflow
+    async def reader(book: str) -> None:
+        await go.receive()
+
+    @app.workflow
+    async def lender() -> None:
+        await reader.options(id="reader")(text(1))
+
+    comparisons, compare = [], taken_ids._is_same_request
+    async with app.worker() as client:
+        await client.start(reader.options(id="reader"), text(1))
+        monkeypatch.setattr(taken_ids, "_is_same_request", compare_in_turn)
+        run = await client.start(lender)
+        await eventually(lambda: comparisons)
+        await run.terminate()
+        await eventually(lambda: has_tasks(0))
+    assert len(comparisons) == 2
+    assert "background task failed" not in caplog.text

@@ -3,6 +3,7 @@
 import math
 
 from durabbit.history import events as ev
+from durabbit.worker.workflows.suspects import DEATHS
 from tests.simulation import tills, workflows
 from tests.simulation.rules import builds, ids, messages
 from tests.simulation.rules.common import calls_of, closed_by, plain, repeated, rule
@@ -56,7 +57,7 @@ def _has_cause(evidence, record, call):
         case verb, _ if verb in ids.VERBS:
             return ids.has_cause(evidence, record, call)
         case "inspect", "NondeterminismError":
-            return evidence.stalled
+            return evidence.stalled or len(evidence.lost_trials(record.row.run_id, call.at)) >= DEATHS
         case "inspect", "Unavailable":
             return bool(record.all(ev.RunPaused))
         case "track", "NondeterminismError":

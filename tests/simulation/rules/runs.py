@@ -6,7 +6,7 @@ from durabbit.history import events as ev
 from durabbit.history import stalls
 from durabbit.worker.workflows.suspects import DEATHS
 from tests.simulation import workflows
-from tests.simulation.ledger import Stepped, Tried
+from tests.simulation.ledger import Stepped
 from tests.simulation.rules.common import closed_by, effects_of, repeated, rule
 
 
@@ -21,15 +21,9 @@ def every_run_closes(evidence):
 def only_faults_convict_a_run(evidence):
     """Faults that take two workers in a run's own trials cannot be told from code that kills them."""
     for step in (each for each in evidence.entries if isinstance(each, Stepped)):
-        if step.stall and step.stall.startswith(stalls.KILLING):
-            lost = [
-                trial
-                for trial in evidence.entries
-                if isinstance(trial, Tried) and trial.run_id == step.run_id and trial.at <= step.at
-                if any(each.covers(trial.worker, trial.at, step.at) for each in evidence.disturbances)
-            ]
-            if len(lost) < DEATHS:
-                yield evidence.by_run_id[step.run_id].row.id, f"faults took only {lost}, yet there is {step}"
+        is_convicted = step.stall and step.stall.startswith(stalls.KILLING)
+        if is_convicted and len(lost := evidence.lost_trials(step.run_id, step.at)) < DEATHS:
+            yield evidence.by_run_id[step.run_id].row.id, f"faults took only {lost}, yet there is {step}"
 
 
 @rule

@@ -14,6 +14,7 @@ from types import SimpleNamespace
 
 from durabbit import redirects
 from durabbit.connection import batcher, outbox
+from durabbit.connection.encryption.store import EncryptedStore
 from durabbit.errors import NondeterminismError
 from durabbit.history import stalls
 from durabbit.history.events import Hashing
@@ -103,6 +104,13 @@ def installed(world):
         world.ledger.write(Looked(since))
         return answers
 
+    async def under_one_keyring(self, owner, values, encrypt=EncryptedStore._large):
+        """A real process keeps its keys for life, but a `Rotation` changes them in place."""
+        while True:
+            keyring, encrypted = self._encryption.keyring, await encrypt(self, owner, values)
+            if keyring is self._encryption.keyring:
+                return encrypted
+
     def in_either_format(*args, first_event=starts.first_event):
         started = first_event(*args)
         started.format = 1 if world.strikes("old_start", started.id) else started.format
@@ -126,6 +134,7 @@ def installed(world):
         (starts, "first_event", in_either_format),
         (asyncio, "Task", loops.Task),
         (Stepper, "replay", replay_or_stall),
+        (EncryptedStore, "_large", under_one_keyring),
         (FleetWatch, "_read_once", note_look),
         (Stepper, "new_execution", remember),
         (registry, "store_for", lambda url: store.Connection(world, host())),

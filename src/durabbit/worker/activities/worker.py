@@ -471,9 +471,7 @@ class ActivityWorker:
         try:
             spec = await large_values.whole(self._connection, task.run_id, claim.spec)
         except UnreadableData as error:
-            if not await self.leases.confirm(
-                claim
-            ):  # Another worker has ended the call, and its values went.
+            if not await self.leases.confirm(claim):  # Another has ended the call, and its values went.
                 return
             claim.log().error("run %r: %s cannot start: %s", claim.spec.id, claim.call.name, error)
             if not (task.lost or claim.cancelled):  # Those need no values to be judged.
@@ -551,6 +549,9 @@ class ActivityWorker:
             await self._leave_for_key(claim.task, error)
         except LeaseLost:
             return
+        except UnreadableData:
+            if await self.leases.confirm(claim):  # Else another has ended the call, and its values went.
+                raise
         else:
             await (self._complete(claim, reply) if reply else self._completer.complete(claim, None))
 
