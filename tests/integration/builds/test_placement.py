@@ -12,7 +12,9 @@ import pytest
 import durabbit
 from durabbit.connection.messages import RunOffered
 from durabbit.worker.builds import pythons
+from durabbit.worker.builds.runs import RunPlacement
 from durabbit.worker.maintenance import Maintenance
+from durabbit.worker.workflows.affinity import Affinity
 from durabbit.worker.workflows.steps import Stepper
 from durabbit.worker.workflows.worker import WorkflowWorker
 from tests.formats.databases import database_at
@@ -85,6 +87,36 @@ async def test_a_run_never_moves_to_an_older_build_until_a_rollback(rabbitmq):
         )
         assert await ended(run) == ["v2", "v2", "v1"]
         assert await ended(await start(second, "new")) == ["v1", "v1"]
+
+
+async def test_a_result_takes_no_run_from_a_build_that_seems_dead_without_another_look(embedded, monkeypatch):
+    async def note_look(placement, run, standing_of=RunPlacement.standing_of):
+        looks.append(run.build)
+        return await standing_of(placement, run)
+
+    app, may_end, attempts, looks = embedded.app(), asyncio.Event(), [], []
+
+    @app.activity
+    async def work() -> None:
+        attempts.append(None)
+        await may_end.wait()
+
+    @app.workflow
+    async def order() -> None:
+        seen.handle(list)
+        await work()
+
+    async with deployed(app, "v2", grace=0) as newer:
+        await newer.start(order.options(id="order"))
+        await eventually(lambda: attempts)
+    async with deployed(app, "v1") as other:
+        await eventually(lambda: len(attempts) == 2)
+        await (run := other.get("order")).query(seen)  # That loads it.
+        monkeypatch.setattr(Affinity, "forward", lambda *_: False)  # As after one result that got no receipt.
+        monkeypatch.setattr(RunPlacement, "standing_of", note_look)
+        may_end.set()
+        await run.result()
+    assert "v2" in looks
 
 
 async def test_a_run_that_its_own_build_stalls_goes_to_an_older_one_once_that_has_stopped(rabbitmq):

@@ -56,12 +56,16 @@ class RunPlacement:
     async def standing_of(self, run: StoredRun) -> Standing:
         """The run's standing, with a view of the fleet that is fresh enough to act on it."""
         standing = first_release.with_their_stall(Standing.of(run), run)
-        if run.build is None or run.build == self.build or self.watch.fleet.addresses(run.build, run.route):
+        if run.build is None or not self.seems_dead(run.build, run.route):
             return standing
         await self.watch.refresh()  # Its build may be new, and not dead.
-        if run.outcome is not None or self.watch.fleet.addresses(run.build, run.route):
+        if run.outcome is not None or not self.seems_dead(run.build, run.route):
             return standing
         return structs.replace(standing, dead_build=await self._find_build(run.build))
+
+    def seems_dead(self, build: str, route: str) -> bool:
+        """Whether it is another build, for which the latest view of the fleet has no worker."""
+        return build != self.build and not self.watch.fleet.addresses(build, route)
 
     async def _find_builds(self, names: list[str]) -> list[StoredBuild | None]:
         found = await self._connection.store.builds(self._connection.app, sorted({*names}))

@@ -64,6 +64,8 @@ class Deferrals:
 
     def should_move(self, run: CachedRun) -> bool:
         """Whether a step from memory would pass over another build. If not, the run stays for a while."""
+        if (build := run.standing.build) is not None and self._placement.seems_dead(build, run.route):
+            return True  # It may have come back, and only a step from the store looks again.
         if self._placement.watch.is_alone:
             return False
         now = time.monotonic()
