@@ -5,7 +5,10 @@ from types import SimpleNamespace
 import pytest
 
 import durabbit
+from durabbit.history import events as ev
 from durabbit.worker import worker
+from durabbit.worker.activities.completer import Completer
+from durabbit.worker.workflows import watchdog
 from durabbit.worker.workflows.queries import Queries
 from durabbit.worker.workflows.worker import WorkflowWorker
 from tests.integration.harmful_runs import killers
@@ -260,3 +263,31 @@ class TestALongLineOfTrials:
         async with shop.app.worker() as client:
             assert await client.get("order").result() == 7
         assert shop.charges == [1]
+
+    @pytest.mark.parametrize("step_goes_on", [False, True])
+    async def test_nor_does_a_result_inside_a_step_that_is_held_back(
+        self, shop, monkeypatch, caplog, step_goes_on
+    ):
+        async def complete(completer, claim, reply):
+            settled = await really_complete(completer, claim, reply)
+            if step_goes_on:
+                holding.close()
+            return settled
+
+        really_complete = Completer.complete
+        monkeypatch.setattr(Completer, "complete", complete)
+        monkeypatch.setattr(worker, "_LAST_RECORDS_SECONDS", 1)
+        monkeypatch.setattr(watchdog, "_LONGEST_SOLO", 1000)
+        with contextlib.ExitStack() as holding:
+            async with shop.app.worker(grace=0.1) as client:
+                await client.start(shop.order.options(id="order"))
+                await eventually(lambda: shop.charges)
+                workflows = worker_of(client).workflows
+                holding.enter_context(workflows.watchdog.only("another"))
+                shop.may_end.set()
+                await eventually(lambda: any(run.recording for run in workflows._busy.values()))
+        async with shop.app.worker() as client:
+            assert await (run := client.get("order")).result() == 7
+            assert sum(isinstance(each, ev.ActivityCompleted) for each in await run.history()) == 1
+        assert shop.charges == [1]
+        assert "failed" not in caplog.text

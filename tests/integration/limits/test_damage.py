@@ -7,7 +7,7 @@ import pytest
 
 import durabbit
 from durabbit.connection.task_specs import TaskSpec
-from durabbit.operations import large_values
+from durabbit.operations import large_values, taken_ids
 from tests.support.waiting import becomes, eventually, reaches
 from tests.support.workers import worker_of
 
@@ -397,3 +397,46 @@ async def test_a_stale_holder_does_not_take_an_ended_calls_large_values_for_dama
         has_ended.set()
         await eventually(lambda: has_read)
     assert "cannot start" not in caplog.text
+
+
+async def test_nor_does_a_stale_starter_of_a_child_that_compares_its_arguments(
+    app, tables, caplog, monkeypatch
+):
+    is_comparing, has_ended, has_read, compare = (
+        asyncio.Event(),
+        asyncio.Event(),
+        [],
+        taken_ids._is_same_request,
+    )
+
+    async def late_at_first(*args):
+        if is_comparing.is_set():
+            return await compare(*args)
+        is_comparing.set()
+        await has_ended.wait()
+        with pytest.raises(durabbit.UnreadableData) as gone:
+            await compare(*args)
+        has_read.append(gone.value)
+        raise gone.value
+
+    @app.workflow
+    async def measure(text: str) -> int:
+        return len(text)
+
+    @app.workflow
+    async def job() -> int:
+        return await measure.options(id="measure")("a" * 100_000)
+
+    monkeypatch.setattr(taken_ids, "_is_same_request", late_at_first)
+    async with app.worker(**QUICK) as client:
+        await client.run(measure.options(id="measure"), "a" * 100_000)
+        run = await client.start(job)
+        await is_comparing.wait()
+        [stale] = worker_of(client).activities.leases.held.values()
+        await tables.query("UPDATE durabbit.tasks SET fence = fence + 1, holder = NULL, due = 0")
+        await eventually(lambda: stale.lost)
+        async with app.worker(**QUICK):
+            assert await run.result() == 100_000
+        has_ended.set()
+        await eventually(lambda: has_read)
+    assert "background task failed" not in caplog.text

@@ -293,6 +293,8 @@ class WorkflowWorker:
         self._stepper.close_lines()
         for run in self._busy.values():
             run.decline_results()
+            for result in run.recording:  # The store takes it from the step or the inbox, whichever is first.
+                result.answer(False)
 
     async def drain(self, timeout: float) -> None:
         """Wait until it is idle, for at most this long."""
