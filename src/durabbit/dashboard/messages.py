@@ -97,6 +97,13 @@ async def check(run: Run[Any], kind: Kind, name: str, value: Raw) -> None:
         raise Doubtful(doubt)
 
 
+async def check_command(run: Run[Any], name: str, transition: str, value: Raw) -> None:
+    """Raise `Doubtful` for a payload with a plain fault. A process would take one with a mistyped key."""
+    type = (await command_composer(run, name, transition, as_json=True)).type
+    if type and (misfit := type.misfit(msgspec.json.decode(value))):
+        raise Doubtful(f"the payload does not fit its annotation: {misfit}")
+
+
 async def update(run: Run[Any], name: str, value: Raw, key: str) -> str:
     """Send an update. Returns the key of its answer, and raises a refusal."""
     answer = control.update_key(name, key)

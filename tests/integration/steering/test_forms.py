@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import html
 import re
 import sqlite3
 from datetime import date
@@ -85,6 +86,28 @@ async def test_a_doubtful_name_is_refused_until_its_sender_insists(start, visito
         assert "signal_received" not in await kinds(run)
         assert "was sent" in (await visitor.submit(url, name="reply-1", value="2", unchecked="yes")).text
         assert "signal_received" in await kinds(run)
+
+
+async def test_json_with_a_mistyped_key_is_refused_in_every_form(env, start, visitor):
+    await start(desk.review, "r", 10)
+    page = await visitor.submit(
+        "run?id=r&act=update", name="refund", value='{"amountInCents": 3, "isFinal": true}'
+    )
+    assert "Did you mean 'is_final'" in page.alert and "update_ended" not in await kinds(env.get("r"))
+
+    typed = '{"city": "Oslo", "flor": 2}'
+    page = await visitor.submit("start?workflow=inspect_ticket&as=json", **{"argument.ticket": typed})
+    assert "Did you mean 'floor'" in page.alert and "flor" in page.source
+
+    await start(desk.ticket, "t", desk.Address("Oslo"))
+    await (process := env.get("t", desk.ticket)).set_state("open")
+    links = html.unescape((await visitor.open("run?id=t")).source)
+    url = re.search(r'href="([^"]*name=move[^"]*)"', links)[1]
+    page = await visitor.submit(url, name="move", value=typed)
+    assert "Did you mean 'floor'" in page.alert and "unchecked" in page.source
+    assert (await process.snapshot()).state == "open"
+    await visitor.submit(url, name="move", value=typed, unchecked="yes")
+    assert (await process.snapshot()).state == "new"
 
 
 async def test_with_no_worker_the_page_says_so_and_an_update_is_answered_later(embedded, monkeypatch):

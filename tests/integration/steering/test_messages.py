@@ -46,6 +46,8 @@ async def test_a_description_names_what_the_code_waits_for_however_it_waits(env,
         ("refund", None, durabbit.NotFound, "has no signal 'refund'"),
         ("decide", {"by": "ada"}, durabbit.InvalidPayload, "missing required field `amount`"),
         ("decide", DECISION | {"verdict": "maybe"}, durabbit.InvalidPayload, r"\$\.verdict"),
+        ("decide", DECISION | {"urgncy": 2}, durabbit.InvalidPayload, "'urgncy'. Did you mean 'urgency'"),
+        ("decide", DECISION | {"ship_to": {"city": "Ulm", "Floor": 2}}, durabbit.InvalidPayload, "'floor'"),
         ("archive", "7", durabbit.InvalidPayload, "Expected `int`"),
     ],
 )

@@ -132,11 +132,43 @@ def test_it_describes_the_json_and_refuses_only_what_the_code_does(annotation, t
         (None, 1, "Expected `null`"),
         (date, "tomorrow", "Expected `date`"),
         (Model, {}, "Object missing required field `a`"),
+        (Entry, {"a": 1, "B": "s"}, "Object contains unknown field 'B'. Did you mean 'b'?"),
         (list[Entry], [{"a": 1}, {"a": 1, "b": "xl"}], 'Expected `"s" | "m"` - at `$[1].b`'),
     ],
 )
 def test_it_says_where_a_plain_fault_is(annotation, value, problem):
     assert described(annotation).misfit(value) == problem
+
+
+class Open(pydantic.BaseModel, extra="allow"):
+    a: int = 0
+
+
+class Computing(pydantic.BaseModel):
+    a: int = 0
+
+    @pydantic.computed_field
+    def twice(self) -> int:
+        return 2 * self.a
+
+
+class Tagged(msgspec.Struct, tag=True):
+    a: int = 0
+
+
+@pytest.mark.parametrize(
+    ("annotation", "value"),
+    [
+        (Entry, {"a": 1, "b": "s", "beside_all_fields": 1}),
+        (Entry, {"a": 1, "empty": None}),
+        (Tree, {"a": 1, "depth": 1}),
+        (Open, {"b": 1}),
+        (Computing, {"twice": 0}),
+        (Tagged, {"type": "Tagged"}),
+    ],
+)
+def test_a_key_is_not_mistyped_if_it_has_a_meaning_or_no_field_goes_without(annotation, value):
+    assert described(annotation).misfit(value) is None
 
 
 def test_the_published_form_stays_as_it_is():

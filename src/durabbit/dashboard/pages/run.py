@@ -117,10 +117,13 @@ async def _send(visit: Visit, run: Run[Any], action: str, form: Form) -> Respons
     key, name = once_key(form) or secrets.token_hex(16), form.get("name", "").strip()
     composer = await _composer(visit, run, form, as_json=False) if form.get("as") == "fields" else None
     value = (composer or Composer(name, None, as_json=True)).value(form, visit.zone)
+    is_checked = "unchecked" not in form
+    if action == "command" and is_checked and not composer and (via := visit.query.get("via")):
+        await messages.check_command(run, name, via, value)
     if action not in ("signal", "update"):
         answer = await messages.request(run, action, form, value, key)
         return await _answered(visit, run.id, None, answer)  # A revival is a new run.
-    if "unchecked" not in form:
+    if is_checked:
         await messages.check(run, "signal" if action == "signal" else "update", name, value)
     if action == "update":
         return await _answered(visit, run.id, run._run_id_, await messages.update(run, name, value, key))

@@ -5,6 +5,7 @@ They hold no default, since one may be a secret.
 
 import dataclasses
 import enum
+from collections.abc import Iterable
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from types import NoneType
@@ -14,6 +15,7 @@ from uuid import UUID
 import msgspec
 from msgspec import Struct, structs
 
+from durabbit.errors import suggest
 from durabbit.history.payloads.shapes.containers import Entries, Items, TypedEntries
 from durabbit.history.payloads.shapes.models import Model, RootModel
 from durabbit.history.payloads.shapes.records import Field, Record
@@ -25,6 +27,7 @@ from durabbit.history.payloads.shapes.unions import Constrained, Union
 MAX_FIELDS = 100
 """Of one value, at any depth. A class beyond them is described by its name alone."""
 _MAX_CHOICES = 300
+_SHOWN_CHARACTERS = 100
 _SCALARS: dict[str, Any] = {
     each.__name__: each for each in (bool, int, float, str, Decimal, UUID, date, time, datetime, timedelta)
 }
@@ -52,6 +55,8 @@ class ValueType(Struct, frozen=True, omit_defaults=True):
     """Of an array whose items are alike."""
     lax: bool = False
     """Whether code may turn other JSON into it, so that only that code can refuse any."""
+    has_other_keys: bool = False
+    """Whether a key that is no member's may have a meaning, so that only the code can call it mistyped."""
 
     def __str__(self) -> str:
         """As in `[{"sku": str, "size"?: "S" | "M"}]`."""
@@ -63,11 +68,16 @@ class ValueType(Struct, frozen=True, omit_defaults=True):
         return f"{text} | null" if self.nullable and text not in ("Any", "null") else text
 
     def misfit(self, plain: Any, path: str = "$") -> str | None:
-        """Why the annotation is sure to refuse this JSON, if it is. The code may refuse more."""
+        """Why the annotation is sure to refuse this JSON, or a mistyped key. The code may find more."""
         if self.lax or self.kind == "json" or (plain is None and self.nullable):
             return None
         if not self._has_kind(plain):
             return f"Expected `{self}`" + ("" if path == "$" else f" - at `{path}`")
+        if self.members and not self.has_other_keys:
+            keys = {each.key for each in self.members}
+            dropped = [key for key, item in plain.items() if key not in keys and item is not None]
+            if dropped and (unfilled := keys - plain.keys()):
+                return mistyped(dropped[0], unfilled)
         parts = [(self.item, each, f"{path}[{n}]") for n, each in enumerate(plain)] if self.item else []
         for member in self.members:
             if member.key in plain:
@@ -90,6 +100,11 @@ class ValueType(Struct, frozen=True, omit_defaults=True):
 
 
 ANY = ValueType(nullable=True)
+
+
+def mistyped(key: str, unfilled: Iterable[str]) -> str:
+    """The fault of a key whose value a class would drop, while these of its fields get none."""
+    return f"Object contains unknown field {key[:_SHOWN_CHARACTERS]!r}. {suggest(key, unfilled)}"
 
 
 def value_type(shape: Shape) -> ValueType:
@@ -157,18 +172,19 @@ class _Describer:
     def _of_class(self, shape: Record | TypedEntries) -> dict[str, Any]:
         if isinstance(shape, TypedEntries):
             fields = [(key, each, key in shape.required) for key, each in shape.declared.items()]
-            lax = False
+            lax = has_other_keys = False
         else:
             given = [(_key_of(shape, each), each) for each in shape.fields if _is_given(shape, each)]
             fields = [(key, each.shape, each.default is None) for key, each in given]
             # Pydantic may take a field by its name beside its alias, and attrs converts before it checks.
             is_aliased = isinstance(shape, Model) and any(key != each.name for key, each in given)
             lax = is_aliased or (shape.has_code and (self._coerces or hasattr(shape.cls, "__attrs_attrs__")))
+            has_other_keys = shape.has_other_keys or len(given) < len(shape.fields)
         if len(fields) > self._fields_left or not all(key for key, _, _ in fields):
             return {}
         self._fields_left -= len(fields)
         members = tuple(Member(key, self.of(each), required) for key, each, required in fields)
-        return {"kind": "record", "members": members, "lax": lax}
+        return {"kind": "record", "members": members, "lax": lax, "has_other_keys": has_other_keys}
 
 
 def _is_pydantic(shape: Shape) -> bool:

@@ -13,7 +13,8 @@ from durabbit.definitions.catalog import Catalog
 from durabbit.definitions.interfaces import OF_RUN, Arguments, Codecs, Message, Named, Report
 from durabbit.history import events as ev
 from durabbit.history.failures import failure_of
-from durabbit.history.payloads import Codec
+from durabbit.history.payloads import Codec, Loss
+from durabbit.history.payloads.value_types import mistyped
 from durabbit.runtime.instance import Instance
 from durabbit.runtime.mailbox import QueryHandler
 
@@ -57,7 +58,8 @@ class Inquiries:
         misfit = None
         if message and (codec := codecs[message.kind].get(message.name)):
             try:
-                codec.decode(Raw(message.payload.encode()), self._catalog.coding)
+                codec.decode(value := Raw(message.payload.encode()), self._catalog.coding)
+                misfit = _mistyped_key(codec.first_loss(value, self._catalog.coding))
             except Exception as error:  # The classes' own checks run here.
                 misfit = failure_of(error).message or type(error).__name__
         return Report(named.interface(codecs), misfit, waiting, handled)
@@ -71,6 +73,14 @@ class Inquiries:
             args = [Raw(each.encode()) for each in call.args]
             kwargs = {key: Raw(each.encode()) for key, each in call.kwargs.items()}
             workflow._request_signature_.decode(args, kwargs, self._catalog.coding)
+            misfit = _mistyped_key(
+                workflow._request_signature_.first_loss(args, kwargs, self._catalog.coding)
+            )
         except Exception as error:
             misfit = failure_of(error).message or type(error).__name__
         return Answer(request.request_id, Raw(ev.encode(Report(self.named(name).interface(), misfit))))
+
+
+def _mistyped_key(loss: Loss | None) -> str | None:
+    gap = loss and next((each for each in loss.gaps if each.unfilled), None)
+    return f"{gap.what} does not fit its annotation: {mistyped(gap.key, gap.unfilled)}" if gap else None

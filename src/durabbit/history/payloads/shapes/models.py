@@ -81,6 +81,10 @@ class Model(Record):
         """Whether validating its plain JSON changes nothing."""
         return not self.has_code and not self._converted and self.cls.model_config.get("extra") != "allow"
 
+    @property
+    def has_other_keys(self) -> bool:
+        return not self._is_plain or bool(self.cls.model_computed_fields)
+
     @cached_property
     def _names_by_key(self) -> dict[str, str]:
         return {field.key: field.name for field in self.fields}

@@ -95,6 +95,11 @@ class Record(Shape):
             raise self.expected(plain)
         return plain
 
+    @property
+    def has_other_keys(self) -> bool:
+        """Whether a key that is no field's may have a meaning in its JSON."""
+        return self.has_code
+
     def unread(self, plain: Any, marks: Note, value: Any) -> list[str]:
         """The keys of the plain JSON that have gone into nothing, when this value was made from it."""
         return [key for key in self.by_key(plain) if key not in self.keys]

@@ -252,6 +252,10 @@ class Struct(Record):
         forms: dict[str, Form] = plain
         return forms
 
+    @property
+    def has_other_keys(self) -> bool:
+        return self.has_code or self._config.tag is not None
+
     def unread(self, plain: Any, marks: Note, value: Any) -> list[str]:
         config = self._config
         if config.array_like:
