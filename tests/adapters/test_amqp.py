@@ -276,3 +276,21 @@ async def test_a_socket_whose_closing_fails_leaves_nothing_to_its_finalizer(monk
     socket = await opened.open("consumer")
     await opened.close()
     assert socket.is_closed
+
+
+async def test_callers_that_give_up_share_one_inspection_and_it_leaves_no_socket(amqp, proxy):
+    transport = (await amqp.join(url=proxy.url)).transport
+    await transport.publish(QUEUE, b"{}", {})
+    attempts, links = proxy.attempts, set(proxy._links)
+    proxy.hold_replies()
+    impatient = [asyncio.create_task(transport.inspect([QUEUE])) for _ in range(20)]
+    await eventually(lambda: proxy.attempts > attempts)
+    for task in impatient:
+        task.cancel()
+    await asyncio.wait(impatient)
+    patient = asyncio.create_task(transport.inspect([QUEUE]))
+    await asyncio.sleep(0)
+    proxy.restore()
+    assert (await patient).queues[QUEUE].messages == 1
+    assert proxy.attempts == attempts + 1
+    await eventually(lambda: proxy._links == links)
