@@ -362,21 +362,39 @@ async def test_a_list_says_which_schedule_is_unreadable_and_shows_the_others(sta
         assert (listed["sound"].error, listed["sound"].workflow) == (None, "waiter")
 
 
+class LateRead:
+    """Stands in for a function that reads large values. Its first call goes on only once they are gone."""
+
+    def __init__(self, read, is_wanted=lambda *args: True):
+        self._read, self._is_wanted = read, is_wanted
+        self._has_begun, self._may_go_on, self._has_failed = asyncio.Event(), asyncio.Event(), False
+
+    async def __call__(self, *args):
+        if self._has_begun.is_set() or not self._is_wanted(*args):
+            return await self._read(*args)
+        self._has_begun.set()
+        await self._may_go_on.wait()
+        with pytest.raises(durabbit.UnreadableData) as gone:
+            await self._read(*args)
+        self._has_failed = True
+        raise gone.value
+
+    async def overtake(self, app, client, tables, run):
+        """Have another worker take the reader's task and end the run. Returns the run's result."""
+        await self._has_begun.wait()
+        [stale] = worker_of(client).activities.leases.held.values()
+        await tables.query("UPDATE durabbit.tasks SET fence = fence + 1, holder = NULL, due = 0")
+        await eventually(lambda: stale.lost)
+        async with app.worker(**QUICK):
+            result = await run.result()
+        self._may_go_on.set()
+        await eventually(lambda: self._has_failed)
+        return result
+
+
 async def test_a_stale_holder_does_not_take_an_ended_calls_large_values_for_damage(
     app, tables, caplog, monkeypatch
 ):
-    is_reading, has_ended, has_read, read = asyncio.Event(), asyncio.Event(), [], large_values.whole
-
-    async def late_at_first(connection, run_id, holder, *args):
-        if isinstance(holder, TaskSpec) and not is_reading.is_set():
-            is_reading.set()
-            await has_ended.wait()
-            with pytest.raises(durabbit.UnreadableData) as gone:
-                await read(connection, run_id, holder, *args)
-            has_read.append(gone.value)
-            raise gone.value
-        return await read(connection, run_id, holder, *args)
-
     @app.activity
     async def measure(text: str) -> int:
         return len(text)
@@ -385,40 +403,16 @@ async def test_a_stale_holder_does_not_take_an_ended_calls_large_values_for_dama
     async def job() -> int:
         return await measure("a" * 100_000)
 
-    monkeypatch.setattr(large_values, "whole", late_at_first)
+    late = LateRead(large_values.whole, lambda connection, run_id, holder, *_: isinstance(holder, TaskSpec))
+    monkeypatch.setattr(large_values, "whole", late)
     async with app.worker(**QUICK) as client:
-        run = await client.start(job)
-        await is_reading.wait()
-        [stale] = worker_of(client).activities.leases.held.values()
-        await tables.query("UPDATE durabbit.tasks SET fence = fence + 1, holder = NULL, due = 0")
-        await eventually(lambda: stale.lost)
-        async with app.worker(**QUICK):
-            assert await run.result() == 100_000
-        has_ended.set()
-        await eventually(lambda: has_read)
+        assert await late.overtake(app, client, tables, await client.start(job)) == 100_000
     assert "cannot start" not in caplog.text
 
 
 async def test_nor_does_a_stale_starter_of_a_child_that_compares_its_arguments(
     app, tables, caplog, monkeypatch
 ):
-    is_comparing, has_ended, has_read, compare = (
-        asyncio.Event(),
-        asyncio.Event(),
-        [],
-        taken_ids._is_same_request,
-    )
-
-    async def late_at_first(*args):
-        if is_comparing.is_set():
-            return await compare(*args)
-        is_comparing.set()
-        await has_ended.wait()
-        with pytest.raises(durabbit.UnreadableData) as gone:
-            await compare(*args)
-        has_read.append(gone.value)
-        raise gone.value
-
     @app.workflow
     async def measure(text: str) -> int:
         return len(text)
@@ -427,16 +421,8 @@ async def test_nor_does_a_stale_starter_of_a_child_that_compares_its_arguments(
     async def job() -> int:
         return await measure.options(id="measure")("a" * 100_000)
 
-    monkeypatch.setattr(taken_ids, "_is_same_request", late_at_first)
+    monkeypatch.setattr(taken_ids, "_is_same_request", late := LateRead(taken_ids._is_same_request))
     async with app.worker(**QUICK) as client:
         await client.run(measure.options(id="measure"), "a" * 100_000)
-        run = await client.start(job)
-        await is_comparing.wait()
-        [stale] = worker_of(client).activities.leases.held.values()
-        await tables.query("UPDATE durabbit.tasks SET fence = fence + 1, holder = NULL, due = 0")
-        await eventually(lambda: stale.lost)
-        async with app.worker(**QUICK):
-            assert await run.result() == 100_000
-        has_ended.set()
-        await eventually(lambda: has_read)
+        assert await late.overtake(app, client, tables, await client.start(job)) == 100_000
     assert "background task failed" not in caplog.text
