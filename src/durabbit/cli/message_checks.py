@@ -1,7 +1,7 @@
-"""The check of a signal or an update before a command sends it."""
+"""The check of a signal, an update or a start's arguments before a command sends it."""
 
-from collections.abc import Awaitable
-from typing import Annotated, Any, TypeAlias
+from collections.abc import Awaitable, Mapping, Sequence
+from typing import Annotated, Any, Literal, TypeAlias
 
 import typer
 from msgspec import Raw
@@ -10,13 +10,14 @@ from durabbit.cli import text
 from durabbit.client import interfaces
 from durabbit.client.client import Client
 from durabbit.client.run import Run
+from durabbit.connection import routes
 from durabbit.definitions.interfaces import Kind
 from durabbit.definitions.workflow import Workflow
 from durabbit.errors import InvalidPayload, NotFound
 from durabbit.values import identifier
 
 ForceFlag: TypeAlias = Annotated[
-    bool, typer.Option("--force", help="Send the message unchecked, as for code that is not deployed yet.")
+    bool, typer.Option("--force", help="Send it unchecked, as for code that is not deployed yet.")
 ]
 
 
@@ -36,7 +37,16 @@ async def with_start(client: Client, workflow: Workflow[..., Any], kind: Kind, n
         await _heed(interfaces.check_first_message(connection, workflow.name, kind, name, value), kind)
 
 
-async def _heed(check: Awaitable[str | None], kind: Kind) -> None:
+async def of_start(
+    client: Client, workflow: Workflow[..., Any], args: Sequence[Raw], kwargs: Mapping[str, Raw]
+) -> None:
+    """Refuse arguments that the workflow is sure not to take, or that have a mistyped key."""
+    connection, (_, request) = client._connection_, await client._start_later_(workflow, args, kwargs)
+    route = routes.of_run(connection.app, request.started)
+    await _heed(interfaces.check_start(connection, client._waiting_, route, args, kwargs), "start")
+
+
+async def _heed(check: Awaitable[str | None], kind: Kind | Literal["start"]) -> None:
     try:
         doubt = await check
     except (NotFound, InvalidPayload):

@@ -74,6 +74,8 @@ async def start(
         if_running=if_running,
         if_closed=if_closed,
     )
+    if not force:
+        await message_checks.of_start(client, workflow, args, kwargs)
     if signal is not None:
         workflow = workflow.with_signal(*(message := _message(signal, "signal")))
         if not force:

@@ -154,6 +154,7 @@ async def test_the_command_line_names_checks_and_can_be_forced(cli, monkeypatch)
             (("signal", "r", "archive", '"7"'), "Expected `int`"),
             (("update", "r", "refnud"), "Did you mean 'refund'?"),
             (("update", "r", "refund", '{"amountInCents": -1}'), "greater than 0"),
+            (("start", "inspect_ticket", '{"city": "Ulm", "flor": 2}'), "Did you mean 'floor'?"),
             (("start", "review", "1", "--signal", "decid"), "Did you mean 'decide'?"),
             (("start", "review", "1", "--signal", "archive=[]"), "Expected `int`"),
             (("start", "review", "10", "--id", "r", "--signal", "archve=1"), "code of run 'r'"),
