@@ -74,7 +74,8 @@ async def test_a_call_on_a_silent_connection_can_be_cancelled(store, proxy, monk
     assert await store.now()
 
 
-async def test_a_slow_statement_is_not_taken_for_a_silent_connection(store, proxy, store_url):
+async def test_a_slow_statement_is_not_taken_for_a_silent_connection(store, proxy, store_url, monkeypatch):
+    monkeypatch.setattr(silence, "_LOOK_SECONDS", 2)  # Each look must connect in that time.
     other = await asyncpg.connect(store_url)
     async with other.transaction():
         await other.execute("LOCK durabbit.runs")
